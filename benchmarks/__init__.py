@@ -1,0 +1,1 @@
+"""Times jax_ext beside its peers. Run `python -m benchmarks --help`."""

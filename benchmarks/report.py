@@ -1,0 +1,75 @@
+"""Comparing contenders on a workload, and printing and keeping the figures."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.timing import Jax, Timing
+
+OURS = "jax_ext"
+
+
+@dataclasses.dataclass
+class Report:
+    """A family's `run(report)` calls `compare` once for each workload that it `wants`."""
+
+    match: str = ""
+    contenders: str = ""
+    kernels: bool = False
+    rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        on_gpu = jax.default_backend() == "gpu"
+        self.implementation = "cuda" if on_gpu else None
+        block = jnp.ones(1 << (28 if on_gpu else 22), jnp.float32)
+        self.bytes_per_micro = 2 * block.nbytes / Jax(lambda x: x + 1, block).measure().micros
+
+    def wants(self, *workloads: str) -> bool:
+        """Ask before making large inputs."""
+        return any(re.search(self.match, name) for name in workloads)
+
+    def compare(
+        self, workload: str, ours: Any, peers: dict[str, Any], floor_bytes: float = 0
+    ) -> None:
+        """Time ours and each peer. A peer given as a list of forms is credited with its fastest."""
+        if not self.wants(workload):
+            return
+        own = None
+        for name, forms in {OURS: ours, **peers}.items():
+            if not re.search(self.contenders, name):
+                continue
+            try:
+                timing = self._fastest(forms if isinstance(forms, Sequence) else [forms])
+            except ModuleNotFoundError as error:
+                print(f"{workload:44} {name:22} not run: {error}", flush=True)
+                continue
+            own = timing.micros if name == OURS else own
+            floor = floor_bytes / self.bytes_per_micro
+            row = dict(workload=workload, contender=name, floor_micros=floor)
+            self.rows.append(row | dataclasses.asdict(timing))
+            print(f"{workload:44} {name:22} {_describe(timing, own, floor)}", flush=True)
+            if self.kernels and name == OURS:
+                for kernel, micros in ours.kernels().items():
+                    short = re.sub(r"void |jax_ext::|\(anonymous namespace\)::", "", kernel)
+                    print(f"    {micros:9.1f} us  {short[:100]}", flush=True)
+
+    @staticmethod
+    def _fastest(forms: Sequence[Any]) -> Timing:
+        return min((form.measure() for form in forms), key=lambda timing: timing.micros)
+
+
+def _describe(timing: Timing, ours: float | None, floor: float) -> str:
+    parts = [f"{timing.micros:10.1f} us"]
+    if ours:
+        parts.append(f"{timing.micros / ours:7.2f}x")
+    if floor:
+        parts.append(f"{floor / timing.micros:4.0%} of floor speed")
+    if timing.temporary_bytes is not None:
+        parts.append(f"temp {timing.temporary_bytes / 2**20:.1f} MiB")
+    if timing.wall_micros is not None:
+        parts.append(f"wall {timing.wall_micros:.0f} us")
+    return "  ".join(parts)

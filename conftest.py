@@ -1,0 +1,56 @@
+"""Set-up for the tests and the doctests."""
+
+import os
+
+# Before JAX starts: tests share the GPU between workers, shard over several host devices, and
+# spend their time compiling tiny programs rather than running them.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1 " + os.getenv("XLA_FLAGS", "")
+
+import hypothesis
+import jax
+import pytest
+
+from jax_ext._core import extension
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=8,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="also test buffers of several GiB")
+    parser.addoption("--seeds", type=int, default=2, help="runs of each test that takes `seed`")
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("--seeds")))
+
+
+def pytest_configure():
+    if jax.default_backend() == "cpu":
+        jax.config.update("jax_disable_most_optimizations", True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("large") and not item.config.getoption("--large"):
+        pytest.skip("needs --large")
+    if item.get_closest_marker("gpu") and extension.default_path() != "cuda":
+        if jax.default_backend() == "gpu":
+            pytest.fail(f"there is a GPU, but {extension.obstacle()}")
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forget_compiled_programs():
+    """Thousands of live executables would run the process out of memory maps."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,73 @@
+// From run-time dtypes and flags to template arguments, and wide loads and stores.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "common/call.h"
+
+namespace jax_ext {
+
+template <typename T>
+struct Tag {
+  using type = T;
+};
+
+// The type that sums of T accumulate in.
+template <typename T>
+using Acc =
+    std::conditional_t<std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>, float, T>;
+
+// Calls `fn(Tag<T>{})`.
+template <typename Fn>
+void dispatch_float(DType dtype, Fn&& fn) {
+  switch (dtype) {
+    case DType::kF16:
+      return fn(Tag<__half>{});
+    case DType::kBF16:
+      return fn(Tag<__nv_bfloat16>{});
+    case DType::kF32:
+      return fn(Tag<float>{});
+    case DType::kF64:
+      return fn(Tag<double>{});
+    default:
+      require(false, "the kernel needs float16, bfloat16, float32 or float64");
+  }
+}
+
+// Calls `fn(std::true_type{})` or `fn(std::false_type{})`.
+template <typename Fn>
+void dispatch_bool(bool value, Fn&& fn) {
+  value ? fn(std::true_type{}) : fn(std::false_type{});
+}
+
+// N values that move as one access, or as several of 16 bytes. N is a power of two.
+template <typename T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vec {
+  T v[N];
+  __host__ __device__ T& operator[](int i) { return v[i]; }
+  __host__ __device__ const T& operator[](int i) const { return v[i]; }
+};
+
+// `from` and `to` must be aligned like Vec<T, N>. XLA aligns the start of each buffer to 16 bytes.
+template <int N, typename T>
+__device__ Vec<T, N> load_vec(const T* from) {
+  return *reinterpret_cast<const Vec<T, N>*>(from);
+}
+
+template <int N, typename T>
+__device__ void store_vec(T* to, const Vec<T, N>& values) {
+  *reinterpret_cast<Vec<T, N>*>(to) = values;
+}
+
+template <typename To, typename From, int N>
+__device__ Vec<To, N> cast_vec(const Vec<From, N>& values) {
+  Vec<To, N> result;
+#pragma unroll
+  for (int i = 0; i < N; ++i) result[i] = static_cast<To>(values[i]);
+  return result;
+}
+
+}  // namespace jax_ext

@@ -1,0 +1,84 @@
+// Launching kernels on XLA's stream, with every launch checked.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <climits>
+
+#include "common/call.h"
+
+namespace jax_ext {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kFullMask = 0xffffffffu;
+
+template <typename A, typename B>
+__host__ __device__ constexpr auto ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device, value;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
+}
+
+inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
+// The most shared memory that one block can ask for: 227 KiB on an H100, 99 KiB on a GeForce.
+inline int shared_memory_limit() {
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+}
+
+// A one-dimensional grid that covers `count` items.
+inline dim3 blocks_for(int64_t count, int64_t per_block) {
+  const int64_t blocks = ceil_div(count, per_block);
+  require(blocks <= INT_MAX, "the input needs more blocks than one launch can hold");
+  return dim3(static_cast<unsigned>(blocks));
+}
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  size_t shared_bytes = 0;
+};
+
+// An empty grid launches nothing.
+template <typename... Params, typename... Args>
+void launch(void (*kernel)(Params...), Grid grid, cudaStream_t stream, Args&&... args) {
+  if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
+  if (grid.shared_bytes > 32 * 1024) {
+    // Always the same limit, so that launches from several threads cannot undercut each other.
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel));
+    check(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             shared_memory_limit() - static_cast<int>(attributes.sharedSizeBytes)));
+  }
+  cudaLaunchConfig_t config = {};
+  config.gridDim = grid.blocks;
+  config.blockDim = grid.threads;
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = stream;
+  check(cudaLaunchKernelEx(&config, kernel, std::forward<Args>(args)...));
+}
+
+inline void fill_bytes(void* data, int value, int64_t bytes, cudaStream_t stream) {
+  if (bytes > 0) check(cudaMemsetAsync(data, value, bytes, stream));
+}
+
+template <typename T>
+__device__ T* dynamic_shared() {
+  extern __shared__ __align__(128) unsigned char dynamic_shared_bytes[];
+  return reinterpret_cast<T*>(dynamic_shared_bytes);
+}
+
+__device__ inline int64_t global_thread() {
+  return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
+__device__ inline int lane_id() { return threadIdx.x % kWarpSize; }
+
+}  // namespace jax_ext

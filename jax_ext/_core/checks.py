@@ -1,0 +1,158 @@
+"""Argument checks that every op shares. Each error names the op and the argument."""
+
+import inspect
+import operator
+import warnings
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import checkify
+
+Implementation = Literal["cuda", "jnp"] | None
+OnOverflow = Literal["warn", "ignore"]
+
+INT32_MAX = 2**31 - 1
+FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+
+
+def one_of(op: str, name: str, value: Any, options: Collection[Any]) -> None:
+    if not isinstance(value, str | None) or value not in options:
+        allowed = ", ".join(map(repr, options))
+        raise ValueError(f"{op}: {name} is {value!r}, but must be one of {allowed}")
+
+
+def implementation(op: str, value: Implementation) -> None:
+    one_of(op, "implementation", value, (None, "cuda", "jnp"))
+
+
+def static_int(op: str, name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:
+    """`value` as a Python int from `low` to `high`."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        got = "traced" if isinstance(value, jax.core.Tracer) else repr(value)
+        raise TypeError(f"{op}: {name} is {got}, but must be a static integer") from None
+    if not low <= number <= high:
+        raise ValueError(f"{op}: {name} is {number}, but must be from {low} to {high}")
+    return number
+
+
+def static_float(op: str, name: str, value: Any) -> float:
+    """`value` as a Python float."""
+    if isinstance(value, jax.core.Tracer | str | None) or np.ndim(value) != 0:
+        got = "traced" if isinstance(value, jax.core.Tracer) else repr(value)
+        raise TypeError(f"{op}: {name} is {got}, but must be a static number")
+    return float(value)
+
+
+def array(op: str, name: str, value: Any) -> Array:
+    try:
+        if value is not None:
+            return jnp.asarray(value)
+    except (TypeError, ValueError):
+        pass
+    raise TypeError(f"{op}: {name} is a {type(value).__name__}, but must be an array of numbers")
+
+
+def floats(op: str, **values: Any) -> list[Array]:
+    """The arrays in order, promoted to one float dtype as jnp would."""
+    arrays = [array(op, name, value) for name, value in values.items()]
+    dtype = jnp.result_type(*arrays)
+    if dtype not in FLOATS:
+        name, x = next((n, x) for n, x in zip(values, arrays, strict=True) if x.dtype not in FLOATS)
+        raise TypeError(
+            f"{op}: {name} has dtype {x.dtype}, but must be float16, bfloat16, float32 or float64"
+        )
+    return [jax.lax.convert_element_type(x, dtype) for x in arrays]
+
+
+def accumulator(dtype: Any) -> np.dtype:
+    """The dtype that sums of floats accumulate in."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def indices(op: str, name: str, value: Any) -> Array:
+    """Integers of any dtype as int32. What int32 cannot hold saturates, staying out of range."""
+    x: Any = value
+    if not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value)):
+        x = np.asarray(value)  # jnp would wrap an int64 while x64 is off
+        if x.size == 0 and not isinstance(value, np.ndarray):
+            x = x.astype(np.int32)
+    else:
+        x = array(op, name, value)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{op}: {name} has dtype {x.dtype}, but must be integers")
+    limits = jnp.iinfo(x.dtype)
+    if limits.max > INT32_MAX:
+        x = x.clip(x.dtype.type(max(limits.min, -INT32_MAX - 1)), x.dtype.type(INT32_MAX))
+    return jnp.asarray(x.astype(np.int32))
+
+
+def shape(op: str, name: str, x: Any, wanted: Sequence[Any], why: str = "") -> None:
+    """Require a shape. In `wanted`, a string stands for any size and a leading ... for any axes."""
+    open_ended = len(wanted) > 0 and wanted[0] is ...
+    tail = wanted[1:] if open_ended else wanted
+    if (x.ndim >= len(tail) if open_ended else x.ndim == len(tail)) and all(
+        isinstance(w, str) or w == n for w, n in zip(tail[::-1], x.shape[::-1], strict=False)
+    ):
+        return
+    text = ", ".join("..." if w is ... else str(w) for w in wanted)
+    raise ValueError(f"{op}: {name} has shape {tuple(x.shape)}, but must be [{text}] {why}".strip())
+
+
+def warn(message: str) -> None:
+    """A RuntimeWarning that points at the caller's own code."""
+    own = (str(Path(__file__).parents[1]) + "/", str(Path(jax.__file__).parent) + "/")
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(own):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
+
+
+@jax.custom_batching.custom_vmap
+def _largest_of_batch(x: Array) -> Array:
+    return x
+
+
+_largest_of_batch.def_vmap(lambda size, batched, x: (_largest_of_batch(x.max(0)), False))
+
+
+def _largest(x: Array) -> Array:
+    # checkify's own vmap rule sorts along the batch, which explicit sharding forbids.
+    explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    return _largest_of_batch(jnp.max(x)) if explicit else jnp.max(x)
+
+
+def refuse_if(fault: Array, message: str) -> None:
+    """A fault in the data: a ValueError outside `jit`, and an error under `checkify`."""
+    if isinstance(fault, jax.core.Tracer):
+        checkify.debug_check(~_largest(fault.any()), message)
+    elif fault.any():
+        raise ValueError(message)
+
+
+def warn_if(op: str, count: Array, on_overflow: OnOverflow, message: str, **values: Any) -> None:
+    """A loss of data: a warning outside `jit`, and an error under `checkify`.
+
+    `message` is formatted with `count` and `values`, each at its largest over any batch axes.
+    """
+    one_of(op, "on_overflow", on_overflow, ("warn", "ignore"))
+    if on_overflow == "ignore" or count.size == 0:
+        return
+    fields = {name: _largest(x) for name, x in {"count": count, **values}.items()}
+    if isinstance(fields["count"], jax.core.Tracer):
+        checkify.debug_check(fields["count"] == 0, f"{op}: {message}", **fields)
+    elif fields["count"] > 0:
+        warn(f"{op}: {message.format(**fields)}")
+
+
+def overflow(op: str, what: str, dropped: Array, capacity: int, on_overflow: OnOverflow) -> None:
+    """Report `dropped` things that did not fit `capacity`."""
+    needed = jnp.minimum(dropped, INT32_MAX - capacity) + capacity
+    message = f"{{count}} {what} did not fit capacity={capacity}; capacity={{needed}} is needed"
+    warn_if(op, dropped, on_overflow, message, needed=needed)

@@ -1,0 +1,223 @@
+"""One CUDA handler and its jnp reference, as a JAX primitive."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from jax_ext._core import checks, lowering, sharding
+from jax_ext._core.checks import Implementation
+from jax_ext._core.signature import Signature
+
+Arrays = dict[str, Array]
+Shapes = Mapping[str, tuple[Sequence[int], Any]]
+
+
+class Kernel:
+    """A primitive that lowers to the custom call `jax_ext_<name>` on CUDA, and to jnp elsewhere.
+
+    The rules describe one batch element. Each takes the operands and the attributes as keywords:
+    arrays for `reference`, and their shapes and dtypes for the rest. An operand that a call leaves
+    out, or passes as None, is not passed on.
+
+    Args:
+      shapes: returns `{result: (shape, dtype)}`.
+      reference: returns `{result: array}`.
+      tables: the operands and results that rows share, such as an embedding table or its gradient.
+        The rules then see all other arrays with one leading axis of rows. A table among the results
+        must be a sum over rows, since devices compute it in parts. `vmap` adds rows where it can,
+        so a table is not broadcast.
+      optional: the results that the handler can leave out. Unused ones are never written.
+      aliases: `{operand: result}` that share a buffer.
+      workspace: returns the bytes of scratch memory for `batch` elements, an extra keyword.
+      indexed: returns the longest axis that the handler indexes in int32 with the batch folded in.
+      worthwhile: returns False where the reference is faster on a GPU; also takes `batch`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        shapes: Callable[..., Shapes],
+        reference: Callable[..., Arrays],
+        *,
+        tables: Collection[str] = (),
+        optional: Collection[str] = (),
+        aliases: Mapping[str, str] | None = None,
+        workspace: Callable[..., int] | None = None,
+        indexed: Callable[..., int] | None = None,
+        worthwhile: Callable[..., bool] | None = None,
+    ):
+        self.name, self.target = name, f"jax_ext_{name}"
+        self.shapes, self.reference = shapes, reference
+        self.tables, self.optional, self.aliases = frozenset(tables), optional, aliases or {}
+        self.workspace, self.indexed, self.worthwhile = workspace, indexed, worthwhile
+        self._eager = functools.lru_cache(256)(lambda sig: jax.jit(self._binder(sig)))
+
+        self.primitive = p = Primitive(self.target)
+        p.multiple_results = True
+        p.def_impl(self._run_eagerly)
+        p.def_abstract_eval(self.result_types)
+        mlir.register_lowering(p, functools.partial(lowering.elsewhere, self))
+        mlir.register_lowering(p, functools.partial(lowering.on_cuda, self), platform="cuda")
+        batching.fancy_primitive_batchers[p] = self._batch
+        ad.primitive_jvps[p] = self._jvp_of_reference
+        pe.dce_rules[p] = self._drop_unused
+
+    def __call__(
+        self,
+        operands: Mapping[str, Array | None],
+        *,
+        implementation: Implementation,
+        batch_ndim: int = 0,
+        row_ndim: int = 0,
+        outputs: Collection[str] | None = None,
+        **attrs: Any,
+    ) -> Arrays:
+        """Run on named operands. Attributes are ints, bools, floats, strings or tuples of ints.
+
+        `outputs` picks the results to return; all by default.
+        """
+        sig, arrays = self.prepare(operands, implementation, batch_ndim, row_ndim, attrs)
+        return self.apply(sig, arrays, outputs)
+
+    def prepare(
+        self,
+        operands: Mapping[str, Array | None],
+        implementation: Implementation,
+        batch_ndim: int,
+        row_ndim: int,
+        attrs: Mapping[str, Any],
+    ) -> tuple[Signature, list[Array]]:
+        """The signature of a call, and its operands in order, sharded alike."""
+        checks.implementation(self.name, implementation)
+        given = {name: x for name, x in operands.items() if x is not None}
+        # The handler reads the leading axes off its first operand, so tables go last.
+        inputs = tuple(sorted(given, key=lambda name: name in self.tables))
+        attributes = tuple(sorted(attrs.items()))
+        sig = Signature(inputs, (), batch_ndim, row_ndim, implementation, attributes)
+        arrays = [given[name] for name in inputs]
+        arrays = sharding.align(arrays, [self.leading(sig, name) for name in inputs])
+        return sig.replace(outputs=tuple(self.shapes(**self.element(sig, arrays)))), arrays
+
+    def apply(
+        self, sig: Signature, arrays: Sequence[Array], outputs: Collection[str] | None = None
+    ) -> Arrays:
+        if outputs is not None:
+            kept = (name for name in sig.outputs if name in outputs or name not in self.optional)
+            sig = sig.replace(outputs=tuple(kept))
+        run = self._eager(sig) if sig.implementation == "jnp" else self._binder(sig)
+        results = zip(sig.outputs, run(*arrays), strict=True)
+        return {name: y for name, y in results if outputs is None or name in outputs}
+
+    def leading(self, sig: Signature, name: str) -> int:
+        """How many batch and row axes the named array has."""
+        return sig.batch_ndim + (0 if name in self.tables else sig.row_ndim)
+
+    def element(self, sig: Signature, avals: Sequence[Any]) -> dict[str, Any]:
+        """The keywords for a rule: one batch element of each operand, and the attributes."""
+        keywords = sig.attrs
+        for name, aval in zip(sig.inputs, avals, strict=True):
+            shape = aval.shape[self.leading(sig, name) :]
+            if self.tables and name not in self.tables:
+                shape = (math.prod(aval.shape[sig.batch_ndim :][: sig.row_ndim]), *shape)
+            keywords[name] = jax.ShapeDtypeStruct(shape, aval.dtype)
+        return keywords
+
+    def result_types(self, *avals: Any, sig: Signature) -> list[Any]:
+        first, element = avals[0], self.element(sig, avals)
+        if self.indexed is not None:
+            length = math.prod(first.shape[: sig.batch_ndim]) * self.indexed(**element)
+            if length > checks.INT32_MAX:
+                raise ValueError(
+                    f"{self.name}: an indexed axis has {length} elements, counting any batch, "
+                    "but must have fewer than 2**31"
+                )
+        mesh = sharding.explicit_mesh(avals) or first.sharding.mesh
+        spec = sharding.leading_spec(avals, [self.leading(sig, name) for name in sig.inputs])
+        shapes, results = self.shapes(**element), []
+        for name in sig.outputs:
+            own, dtype = shapes[name]
+            count = self.leading(sig, name)
+            has_rows = bool(self.tables) and name not in self.tables
+            shape = (*first.shape[:count], *(own[1:] if has_rows else own))
+            placed = sharding.sharded_as(mesh, spec[:count], len(shape))
+            results.append(
+                first.update(shape=shape, dtype=np.dtype(dtype), weak_type=False, sharding=placed)
+            )
+        return results
+
+    def run_reference(self, *arrays: Array, sig: Signature) -> list[Array]:
+        """The reference, mapped over the batch axes."""
+        types = self.result_types(*map(jax.typeof, arrays), sig=sig)
+
+        def one(*xs: Array) -> list[Array]:
+            named = dict(zip(sig.inputs, xs, strict=True))
+            for name in named.keys() - self.tables if self.tables else ():
+                named[name] = jax.lax.collapse(named[name][None], 0, sig.row_ndim + 1)
+            results = self.reference(**named, **sig.attrs)
+            return [
+                results[name].astype(t.dtype).reshape(t.shape[sig.batch_ndim :])
+                for name, t in zip(sig.outputs, types, strict=True)
+            ]
+
+        mapped = one
+        for _ in range(sig.batch_ndim):
+            mapped = jax.vmap(mapped)
+        results = sharding.automatically(mapped, types)(*arrays)
+        return [sharding.vary_like(y, t) for y, t in zip(results, types, strict=True)]
+
+    def _binder(self, sig: Signature) -> Callable[..., Sequence[Array]]:
+        run = self.run_reference if sig.implementation == "jnp" else self.primitive.bind
+        binder = lambda *arrays: run(*arrays, sig=sig)
+        binder.__name__ = self.name
+        return binder
+
+    def _run_eagerly(self, *arrays: Array, sig: Signature) -> Sequence[Array]:
+        with jax.disable_jit(False):
+            return self._eager(sig)(*arrays)
+
+    def _batch(self, axis: Any, arrays: Any, dims: Any, *, sig: Signature) -> tuple[Any, Any]:
+        if all(dim is None for dim in dims):
+            return self.primitive.bind(*arrays, sig=sig), [None] * len(sig.outputs)
+        mapped = {name for name, dim in zip(sig.inputs, dims, strict=True) if dim is not None}
+        as_rows = bool(self.tables) and self.tables.isdisjoint({*mapped, *sig.outputs})
+        place = sig.batch_ndim if as_rows else 0
+        moved = []
+        for name, x, dim in zip(sig.inputs, arrays, dims, strict=True):
+            if not (as_rows and name in self.tables):
+                x = batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+                x = jax.numpy.moveaxis(x, 0, place)
+            moved.append(x)
+        sig = sig.replace(
+            batch_ndim=sig.batch_ndim + (not as_rows), row_ndim=sig.row_ndim + as_rows
+        )
+        return self.primitive.bind(*moved, sig=sig), [place] * len(sig.outputs)
+
+    def _jvp_of_reference(self, arrays: Any, tangents: Any, *, sig: Signature) -> tuple[Any, Any]:
+        # Under a custom_vjp only higher derivatives come here.
+        moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
+
+        def of_moving(*xs: Array) -> list[Array]:
+            moved = dict(zip(moving, xs, strict=True))
+            return self.run_reference(*(moved.get(i, x) for i, x in enumerate(arrays)), sig=sig)
+
+        _, changes = jax.jvp(of_moving, [arrays[i] for i in moving], [tangents[i] for i in moving])
+        zero = lambda t: ad.Zero(jax.typeof(t)) if t.dtype == jax.dtypes.float0 else t
+        return self.primitive.bind(*arrays, sig=sig), [zero(t) for t in changes]
+
+    def _drop_unused(self, used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+        eqn = rest[-1]  # from jax 0.12, the live inputs come before it
+        if not any(used):
+            return [False] * len(eqn.invars), None
+        sig = eqn.params["sig"]
+        kept = [i for i, name in enumerate(sig.outputs) if used[i] or name not in self.optional]
+        sig = sig.replace(outputs=tuple(sig.outputs[i] for i in kept))
+        smaller = eqn.replace(outvars=[eqn.outvars[i] for i in kept], params=dict(sig=sig))
+        return [True] * len(eqn.invars), smaller

@@ -1,0 +1,145 @@
+"""Lowering a kernel's primitive: to its custom call on CUDA, and to its reference elsewhere."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.mlir import lower_with_sharding_in_types
+from jax.interpreters import mlir
+
+from jax_ext._core import checks, extension, sharding
+from jax_ext._core.signature import Signature
+
+if TYPE_CHECKING:
+    from jax_ext._core.kernel import Kernel
+
+
+def elsewhere(kernel: Kernel, ctx: mlir.LoweringRuleContext, *values: Any, sig: Signature) -> Any:
+    if sig.implementation == "cuda":
+        platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
+        raise ValueError(
+            f'{kernel.name}: implementation="cuda" needs an NVIDIA GPU, but this computation is '
+            f"for {platforms}. Pass implementation=None to fall back to jnp there."
+        )
+    return _reference(kernel, ctx, values, sig)
+
+
+def on_cuda(kernel: Kernel, ctx: Any, *values: Any, sig: Signature) -> Any:
+    if obstacle := extension.obstacle(kernel.target):
+        if sig.implementation == "cuda":
+            raise RuntimeError(f'{kernel.name}: implementation="cuda" cannot run: {obstacle}')
+        _warn_once(f"Running plain jnp on the GPU, which is slower: {obstacle}")
+        return _reference(kernel, ctx, values, sig)
+    if any(aval.size == 0 for aval in (*ctx.avals_in, *ctx.avals_out)):
+        return _reference(kernel, ctx, values, sig)
+    if sig.implementation is None and kernel.worthwhile is not None:
+        batch = math.prod(ctx.avals_in[0].shape[: sig.batch_ndim])
+        if not kernel.worthwhile(batch=batch, **kernel.element(sig, ctx.avals_in)):
+            return _reference(kernel, ctx, values, sig)
+    if (parts := _row_parts(ctx, sig)) > 1:
+        split = functools.partial(_in_parts, kernel, sig, parts)
+        return mlir.lower_fun(sharding.automatically(split, ctx.avals_out))(ctx, *values)
+    return _custom_call(kernel, ctx, values, sig)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    checks.warn(message)
+
+
+def _reference(kernel: Kernel, ctx: Any, values: Sequence[Any], sig: Signature) -> Any:
+    return mlir.lower_fun(functools.partial(kernel.run_reference, sig=sig))(ctx, *values)
+
+
+def _row_parts(ctx: Any, sig: Signature) -> int:
+    """Into how many parts the first row axis may be sharded."""
+    if sig.row_ndim == 0 or sig.in_parts:
+        return 1
+    first = ctx.avals_in[0]
+    if sharding.explicit_mesh([first]):
+        local = first.sharding.shard_shape(first.shape)
+        return first.shape[sig.batch_ndim] // local[sig.batch_ndim]
+    batch = math.prod(first.shape[: sig.batch_ndim])
+    devices = sharding.partitions(ctx)
+    return math.gcd(first.shape[sig.batch_ndim], devices // math.gcd(devices, batch))
+
+
+def _in_parts(kernel: Kernel, sig: Signature, parts: int, *arrays: Array) -> list[Array]:
+    """Turn sharded rows into a batch axis, the only kind along which XLA cuts a custom call.
+
+    Each device gets one part of the rows and its own view of the tables. Summing a table result
+    over the parts is then one all-reduce.
+    """
+    at = sig.batch_ndim
+
+    def split(name: str, x: Array) -> Array:
+        before, after = x.shape[:at], x.shape[at:]
+        if name in kernel.tables:
+            return jnp.broadcast_to(jnp.expand_dims(x, at), (*before, parts, *after))
+        return x.reshape(*before, parts, after[0] // parts, *after[1:])
+
+    def join(name: str, y: Array) -> Array:
+        return (
+            y.sum(at).astype(y.dtype) if name in kernel.tables else jax.lax.collapse(y, at, at + 2)
+        )
+
+    inner = sig.replace(batch_ndim=at + 1, in_parts=True)
+    results = kernel.primitive.bind(*map(split, sig.inputs, arrays), sig=inner)
+    return list(map(join, sig.outputs, results))
+
+
+def _workspace(kernel: Kernel, ctx: Any, sig: Signature) -> list[Any]:
+    """The type of the scratch result. It has the batch axes, so that it is sharded with them."""
+    if kernel.workspace is None:
+        return []
+    first, element = ctx.avals_in[0], kernel.element(sig, ctx.avals_in)
+    batch_shape, devices = first.shape[: sig.batch_ndim], sharding.partitions(ctx)
+    shards = {-(-math.prod(batch_shape) // n) for n in range(1, devices + 1) if devices % n == 0}
+    each = max(-(-kernel.workspace(batch=batch, **element) // batch) for batch in shards)
+    if each == 0:
+        return []
+    spec = tuple(first.sharding.spec)[: sig.batch_ndim]
+    placed = sharding.sharded_as(first.sharding.mesh, spec, sig.batch_ndim + 1)
+    shape = (*batch_shape, -(-each // 4))
+    return [first.update(shape=shape, dtype=np.dtype(np.uint32), weak_type=False, sharding=placed)]
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, tuple):
+        return np.array(value, np.int64)
+    return np.float64(value) if isinstance(value, float) else np.int64(value)
+
+
+def _custom_call(kernel: Kernel, ctx: Any, values: Sequence[Any], sig: Signature) -> Any:
+    scratch = _workspace(kernel, ctx, sig)
+    types = [*ctx.avals_out, *scratch]
+    attrs = dict(
+        sig.attrs,
+        inputs=",".join(sig.inputs),
+        outputs=",".join(sig.outputs + ("workspace",) * len(scratch)),
+        batch_ndim=sig.batch_ndim,
+        row_ndim=sig.row_ndim,
+    )
+    aliases = {
+        sig.inputs.index(operand): sig.outputs.index(result)
+        for operand, result in kernel.aliases.items()
+        if operand in sig.inputs and result in sig.outputs
+    }
+    rule = jax.ffi.ffi_lowering(
+        kernel.target,
+        operand_output_aliases=aliases,
+        extra_attributes=sharding.batch_attributes(sig.batch_ndim, ctx.avals_in, types),
+    )
+    encoded = {name: _encode(value) for name, value in attrs.items() if value is not None}
+    results: Any = rule(ctx.replace(avals_out=types), *values, **encoded)
+    pairs = zip(results, ctx.avals_out, strict=False)
+    return [lower_with_sharding_in_types(ctx, y, aval) for y, aval in pairs]
