@@ -43,7 +43,7 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("large") and not item.config.getoption("--large"):
         pytest.skip("needs --large")
-    if item.get_closest_marker("gpu") and extension.default_path() != "cuda":
+    if item.get_closest_marker("gpu") and extension.default_implementation() != "cuda":
         if jax.default_backend() == "gpu":
             pytest.fail(f"there is a GPU, but {extension.obstacle()}")
         pytest.skip("needs a GPU")

@@ -75,7 +75,7 @@ def obstacle(target: str | None = None) -> str | None:
     return None
 
 
-def default_path() -> str:
+def default_implementation() -> str:
     """What `implementation=None` runs on JAX's default device: "cuda" or "jnp"."""
     on_gpu = jax.default_backend() == "gpu" and bool(_gpu_capabilities())
     return "cuda" if on_gpu and obstacle() is None else "jnp"
