@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <numeric>
 #include <type_traits>
 
 #include "common/call.h"
@@ -43,9 +44,9 @@ void dispatch_bool(bool value, Fn&& fn) {
   value ? fn(std::true_type{}) : fn(std::false_type{});
 }
 
-// N values that move as one access, or as several of 16 bytes. N is a power of two.
+// N values that move in the widest accesses, of up to 16 bytes, that divide their size.
 template <typename T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vec {
+struct alignas(std::gcd(sizeof(T) * N, size_t{16})) Vec {
   T v[N];
   __host__ __device__ T& operator[](int i) { return v[i]; }
   __host__ __device__ const T& operator[](int i) const { return v[i]; }

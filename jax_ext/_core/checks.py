@@ -50,6 +50,13 @@ def static_float(op: str, name: str, value: Any) -> float:
     return float(value)
 
 
+def static_bool(op: str, name: str, value: Any) -> bool:
+    if isinstance(value, jax.core.Tracer) or value not in (False, True):
+        got = "traced" if isinstance(value, jax.core.Tracer) else repr(value)
+        raise TypeError(f"{op}: {name} is {got}, but must be a static True or False")
+    return bool(value)
+
+
 def array(op: str, name: str, value: Any) -> Array:
     try:
         if value is not None:

@@ -39,6 +39,8 @@ class Kernel:
       workspace: returns the bytes of scratch memory for `batch` elements, an extra keyword.
       indexed: returns the longest axis that the handler indexes in int32 with the batch folded in.
       worthwhile: returns False where the reference is faster on a GPU; also takes `batch`.
+      strategy: names the method that suits these sizes; also takes `batch` and the names of the
+        `outputs` in use. The handler and `workspace` get it as the attribute `strategy`.
     """
 
     def __init__(
@@ -53,11 +55,13 @@ class Kernel:
         workspace: Callable[..., int] | None = None,
         indexed: Callable[..., int] | None = None,
         worthwhile: Callable[..., bool] | None = None,
+        strategy: Callable[..., str] | None = None,
     ):
         self.name, self.target = name, f"jax_ext_{name}"
         self.shapes, self.reference = shapes, reference
         self.tables, self.optional, self.aliases = frozenset(tables), optional, aliases or {}
         self.workspace, self.indexed, self.worthwhile = workspace, indexed, worthwhile
+        self.strategy = strategy
         self._eager = functools.lru_cache(256)(lambda sig: jax.jit(self._binder(sig)))
 
         self.primitive = p = Primitive(self.target)

@@ -39,13 +39,16 @@ def on_cuda(kernel: Kernel, ctx: Any, *values: Any, sig: Signature) -> Any:
         return _reference(kernel, ctx, values, sig)
     if any(aval.size == 0 for aval in (*ctx.avals_in, *ctx.avals_out)):
         return _reference(kernel, ctx, values, sig)
-    if sig.implementation is None and kernel.worthwhile is not None:
-        batch = math.prod(ctx.avals_in[0].shape[: sig.batch_ndim])
-        if not kernel.worthwhile(batch=batch, **kernel.element(sig, ctx.avals_in)):
-            return _reference(kernel, ctx, values, sig)
+    sizes = kernel.element(sig, ctx.avals_in)
+    sizes["batch"] = math.prod(ctx.avals_in[0].shape[: sig.batch_ndim])
+    if sig.implementation is None and kernel.worthwhile and not kernel.worthwhile(**sizes):
+        return _reference(kernel, ctx, values, sig)
     if (parts := _row_parts(ctx, sig)) > 1:
         split = functools.partial(_in_parts, kernel, sig, parts)
         return mlir.lower_fun(sharding.automatically(split, ctx.avals_out))(ctx, *values)
+    if kernel.strategy:
+        chosen = kernel.strategy(outputs=sig.outputs, **sizes)
+        sig = sig.replace(attributes=(*sig.attributes, ("strategy", chosen)))
     return _custom_call(kernel, ctx, values, sig)
 
 

@@ -1,0 +1,1 @@
+"""Compositing and the distortion loss."""

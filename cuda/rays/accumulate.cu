@@ -1,0 +1,128 @@
+// Weighted sums of per-sample values along rays, for any number of channels.
+#include "rays/tile_scan.cuh"
+
+namespace jax_ext::rays {
+namespace {
+
+constexpr int kGroupChannels = 4;  // summed by one block
+
+template <typename T>
+struct Inputs {
+  const T *weights, *values;  // without values, each sample has one channel that holds 1
+  int channels;
+  explicit Inputs(const Call& call) {
+    const Tensor given = call.input("values");
+    weights = call.input("weights").as<T>(), values = given.as<T>();
+    channels = given ? static_cast<int>(given.dim(-1)) : 1;
+  }
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    accumulate_kernel(const __grid_constant__ Layout layout, Inputs<T> in, T* totals) {
+  using V = Acc<T>;
+  using Row = Sum<V, kGroupChannels>;
+  Tile tile(layout, false);
+  const Items<T> weights = tile.load(in.weights);
+  tile.find_rays();
+  const int first = tile.channel_group * kGroupChannels, count = in.channels - first;
+  Vec<T, kGroupChannels> values[kItems] = {};
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) {
+    if (!in.values) {
+      values[i][0] = static_cast<T>(1.f);
+    } else if (tile.owns(i)) {
+      const T* from = in.values + (tile.first_sample() + i) * in.channels + first;
+      if (in.channels % kGroupChannels == 0) {
+        values[i] = load_vec<kGroupChannels>(from);
+      } else {
+#pragma unroll
+        for (int c = 0; c < kGroupChannels; ++c) {
+          if (c < count) values[i][c] = from[c];
+        }
+      }
+    }
+  }
+  reduce<Pass<0>>(
+      tile,
+      [&](int i) {
+        Row row;
+#pragma unroll
+        for (int c = 0; c < kGroupChannels; ++c) row.v[c] = weights[i] * static_cast<V>(values[i][c]);
+        return row;
+      },
+      [&](int64_t ray, const Row& total) {
+#pragma unroll
+        for (int c = 0; c < kGroupChannels; ++c) {
+          if (c < count) totals[ray * in.channels + first + c] = static_cast<T>(total.v[c]);
+        }
+      });
+}
+
+// No scan is needed here, so `lanes` neighbouring threads share a sample and read its row together.
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    accumulate_backward_kernel(const __grid_constant__ Layout layout, Inputs<T> in, int lanes,
+                               const T* __restrict__ d_totals, T* __restrict__ d_weights,
+                               T* __restrict__ d_values) {
+  using V = Acc<T>;
+  __shared__ int owners[kWindow];
+  Tile tile(layout, false);
+  tile.find_rays();
+  const Vec<int, kItems> rays = tile.rays();
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) owners[threadIdx.x * kItems + i] = tile.owns(i) ? rays[i] : -1;
+  __syncthreads();
+
+  const int lane = threadIdx.x % lanes;
+#pragma unroll 4
+  for (int base = tile.low; base < tile.high; base += kThreads / lanes) {
+    const int place = base + threadIdx.x / lanes;
+    const int64_t sample = tile.window + place;
+    V dot = 0;
+    if (place < tile.high) {
+      const bool owned = owners[place] >= 0;
+      const T* cotangents = d_totals + (tile.first_ray + owners[place]) * in.channels;
+      const V weight = owned ? static_cast<V>(in.weights[sample]) : V(0);
+      for (int c = lane; c < in.channels; c += lanes) {
+        const int64_t at = sample * in.channels + c;
+        const V g = owned ? static_cast<V>(cotangents[c]) : V(0);
+        const V value = in.values && d_weights ? static_cast<V>(in.values[at]) : V(1);
+        dot += g == 0 ? V(0) : g * value;
+        if (d_values) d_values[at] = static_cast<T>(weight * g);
+      }
+    }
+    for (int step = lanes / 2; step; step /= 2) dot += __shfl_xor_sync(kFullMask, dot, step);
+    if (d_weights && lane == 0 && place < tile.high) d_weights[sample] = static_cast<T>(dot);
+  }
+}
+
+void accumulate(Call& call) {
+  const Tensor weights = call.input("weights"), totals = call.output("totals");
+  dispatch_float(weights.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    const Inputs<T> in(call);
+    const Layout layout = plan_tiles(call, weights, {totals}, ceil_div(in.channels, kGroupChannels));
+    launch(accumulate_kernel<T>, layout.grid(), call.stream, layout, in, totals.as<T>());
+  });
+}
+
+void accumulate_backward(Call& call) {
+  const Tensor weights = call.input("weights");
+  const Layout layout = reuse_tiles(call, weights, false);
+  dispatch_float(weights.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    const Inputs<T> in(call);
+    int lanes = 1;
+    while (lanes < kWarpSize && lanes * 2 <= in.channels) lanes *= 2;
+    launch(accumulate_backward_kernel<T>, layout.grid(), call.stream, layout, in, lanes,
+           call.input("d_totals").as<T>(), call.output("d_weights").as<T>(),
+           call.output("d_values").as<T>());
+  });
+}
+
+JAX_EXT_HANDLER(accumulate);
+JAX_EXT_HANDLER(accumulate_backward);
+
+}  // namespace
+}  // namespace jax_ext::rays

@@ -1,0 +1,51 @@
+"""Weighted sums along rays."""
+
+from typing import Any
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks
+from jax_ext._core.checks import Implementation
+from jax_ext._core.kernel import Arrays, Shapes
+from jax_ext.rays._packing import Packing
+from jax_ext.rays._segments import Dense, times
+from jax_ext.rays._tiled import RayOp, check_samples
+
+
+def _shapes(per_ray: tuple[int, ...], weights: Any, values: Any = None) -> Shapes:
+    return {"totals": (per_ray if values is None else (*per_ray, values.shape[1]), weights.dtype)}
+
+
+def _reference(rays: Dense, weights: Array, values: Array | None = None) -> Arrays:
+    weights = rays.read(weights)
+    terms = weights if values is None else times(weights[:, None], rays.read(values))
+    return {"totals": rays.total(terms)}
+
+
+_accumulate = RayOp("accumulate", _shapes, _reference, ["weights", "values"])
+
+
+def accumulate(
+    weights: ArrayLike,
+    values: ArrayLike | None = None,
+    packing: Packing | None = None,
+    *,
+    implementation: Implementation = None,
+) -> Array:
+    """The sum of `weights * values` over each ray, accumulated in at least float32.
+
+    Packed, weights `[N]` and values `[N, C]` give `[R, C]`. Dense, `[..., S]` and `[..., S, C]` give
+    `[..., C]`. Without `values` the weights themselves are summed, and there is no axis `C`.
+
+    >>> accumulate([0.5, 0.25, 1.0], [[2.0], [4.0], [3.0]], Packing.from_counts([2, 1])).tolist()
+    [[2.0], [3.0]]
+    """
+    op = "accumulate"
+    given = {"weights": weights} if values is None else {"weights": weights, "values": values}
+    operands = dict(zip(given, checks.floats(op, **given), strict=True))
+    check_samples(op, "weights", operands["weights"], packing)
+    if values is not None:
+        wanted = [*operands["weights"].shape, "C"]
+        checks.shape(op, "values", operands["values"], wanted, "to match weights")
+    return _accumulate(op, operands, packing, implementation)["totals"]

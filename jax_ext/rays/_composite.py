@@ -1,0 +1,85 @@
+"""The kernel behind the weights and the renderers, and its reference."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_ext._core.kernel import Arrays, Shapes
+from jax_ext.rays._distortion import distortion_terms
+from jax_ext.rays._segments import Dense, times
+from jax_ext.rays._tiled import RayOp
+
+FUSED_CHANNELS = 3
+
+
+def _shapes(
+    per_ray: tuple[int, ...], field: Any, colors: Any = None, ts: Any = None, **_: Any
+) -> Shapes:
+    shapes = {"weights": field.shape}
+    if ts is None:
+        shapes["transmittance"] = field.shape
+    else:
+        shapes |= dict(opacity=per_ray, depth=per_ray, distortion=per_ray)
+    if colors is not None:
+        shapes["color"] = (*per_ray, FUSED_CHANNELS)
+    return {name: (shape, field.dtype) for name, shape in shapes.items()}
+
+
+def _one_behind_another(
+    front: tuple[Array, Array], back: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """Combines (alpha, 1 - alpha). Both are kept, as a long product of factors near 1 drifts."""
+    alpha = front[0] + front[1] * back[0]
+    return alpha, jnp.where(jnp.abs(alpha) < 0.5, 1 - alpha, front[1] * back[1])
+
+
+def _reference(
+    rays: Dense,
+    field: Array,
+    density: bool,
+    min_transmittance: float,
+    colors: Array | None = None,
+    deltas: Any = None,
+    ts: Array | None = None,
+) -> Arrays:
+    field, deltas = rays.read(field), None if deltas is None else rays.read(deltas)
+    if density:
+        depths = times(field, deltas)
+        alphas, light = _absorbed(depths), jnp.exp(-rays.previous(rays.cumsum(depths), 0))
+    else:
+        alphas, light = (
+            field,
+            rays.previous(rays.scan(_one_behind_another, (field, 1 - field))[1], 1),
+        )
+    weights = rays.mask(jnp.where(light < min_transmittance, 0, light * alphas))
+    if ts is None:
+        return dict(weights=weights, transmittance=rays.mask(light))
+    ts = rays.read(ts)
+    terms = dict(
+        opacity=weights,
+        depth=times(weights, ts),
+        distortion=distortion_terms(rays, weights, deltas, ts),
+    )
+    if colors is not None:
+        terms["color"] = weights[:, None] * rays.read(colors)
+    return {name: rays.total(x) for name, x in terms.items()} | {"weights": weights}
+
+
+@jax.custom_jvp
+def _absorbed(depths: Array) -> Array:
+    return -jnp.expm1(-depths)
+
+
+# expm1's own derivative adds 1 back to its result, which leaves nothing of a nearly opaque sample.
+_absorbed.defjvps(lambda change, _, depths: change * jnp.exp(-depths))
+
+# `field` holds densities or alphas. Without `ts` there are no per-ray results.
+composite = RayOp(
+    "render",
+    _shapes,
+    _reference,
+    ["field", "colors", "deltas", "ts"],
+    optional=["weights", "transmittance", "color", "opacity", "depth", "distortion"],
+)

@@ -1,0 +1,58 @@
+"""The distortion loss of Mip-NeRF 360, in the linear time of arXiv 2206.05085."""
+
+from typing import Any
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks
+from jax_ext._core.checks import Implementation
+from jax_ext._core.kernel import Arrays, Shapes
+from jax_ext.rays._packing import Packing
+from jax_ext.rays._segments import Dense, times
+from jax_ext.rays._tiled import RayOp, broadcast, check_samples
+
+
+def distortion_terms(rays: Dense, weights: Array, deltas: Array, ts: Array) -> Array:
+    """Each sample's share of the loss: every pair of weights on either side of a gap spans it."""
+    gaps = ts - rays.previous(ts, ts)
+    before, onward = rays.previous(rays.cumsum(weights), 0), rays.cumsum(weights, reverse=True)
+    return times(2 * before * onward, gaps) + times(weights * weights / 3, deltas)
+
+
+def _shapes(per_ray: tuple[int, ...], weights: Any, **_: Any) -> Shapes:
+    return {"loss": (per_ray, weights.dtype)}
+
+
+def _reference(rays: Dense, weights: Array, deltas: Array, ts: Array) -> Arrays:
+    return {"loss": rays.total(distortion_terms(rays, *map(rays.read, (weights, deltas, ts))))}
+
+
+_distortion = RayOp("distortion_loss", _shapes, _reference, ["weights", "deltas", "ts"])
+
+
+def distortion_loss(
+    weights: ArrayLike,
+    deltas: ArrayLike,
+    ts: ArrayLike,
+    packing: Packing | None = None,
+    *,
+    implementation: Implementation = None,
+) -> Array:
+    """`sum_ij w_i w_j |t_i - t_j| + sum_i w_i**2 deltas_i / 3` for each ray, in linear time.
+
+    `weights` is `[..., S]`, or `[N]` with a `packing`, and the result `[...]` or `[R]`. `deltas` are
+    the intervals' widths and `ts` their midpoints, ascending along a ray; both broadcast to `weights`.
+    Only differences between neighbouring `ts` enter, so a ray far from the origin loses no digits.
+
+    >>> distortion_loss([0.5, 0.5], [0.0, 0.0], [1.0, 3.0]).item()
+    1.0
+    """
+    op = "distortion_loss"
+    w, d, t = checks.floats(op, weights=weights, deltas=deltas, ts=ts)
+    check_samples(op, "weights", w, packing)
+    d, t = (
+        broadcast(op, "deltas", d, w.shape, "weights"),
+        broadcast(op, "ts", t, w.shape, "weights"),
+    )
+    return _distortion(op, dict(weights=w, deltas=d, ts=t), packing, implementation)["loss"]

@@ -1,0 +1,154 @@
+"""Which samples of a packed array belong to which ray."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks
+from jax_ext._core.checks import INT32_MAX
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """The run of samples that each of `R` rays owns in arrays of shape `[N]`.
+
+    Make one with a `from_*` constructor. These repair a bad packing, so that no sample has two
+    owners; a repair is a `ValueError` outside `jit`, and an error under `checkify`. Samples that no
+    ray owns are padding, and a ray that runs past `N` is cut there.
+
+    Attributes:
+      starts: int32 `[R]`, each ray's first sample.
+      counts: int32 `[R]`, how many samples it has.
+      order: the rays that have samples, by ascending start, then -1; None if all are in that order.
+
+    >>> Packing.from_counts([2, 0, 3]).starts.tolist()
+    [0, 2, 2]
+    """
+
+    starts: Array
+    counts: Array
+    order: Array | None = None
+
+    @property
+    def num_rays(self) -> int:
+        return self.counts.shape[-1]
+
+    @classmethod
+    def from_counts(cls, counts: ArrayLike) -> "Packing":
+        """Rays that lie back to back from sample 0. `counts` is `[R]`. This needs no sort."""
+        op = "Packing.from_counts"
+        counts = checks.indices(op, "counts", counts)
+        checks.shape(op, "counts", counts, ["R"])
+        return _checked(op, *_back_to_back(counts))
+
+    @classmethod
+    def from_ray_ids(cls, ray_ids: ArrayLike, num_rays: int) -> "Packing":
+        """From each sample's ray, `[N]`. A ray's samples must be adjacent; -1 is padding."""
+        op = "Packing.from_ray_ids"
+        ray_ids = checks.indices(op, "ray_ids", ray_ids)
+        checks.shape(op, "ray_ids", ray_ids, ["N"])
+        return _checked(op, *_first_runs(ray_ids, checks.static_int(op, "num_rays", num_rays)))
+
+    @classmethod
+    def from_packed_info(cls, info: ArrayLike) -> "Packing":
+        """From nerfacc's `[R, 2]` rows of (start, count)."""
+        op = "Packing.from_packed_info"
+        info = checks.indices(op, "info", info)
+        checks.shape(op, "info", info, ["R", 2], "with rows of (start, count)")
+        return _checked(op, *_without_overlaps(info[:, 0], info[:, 1]))
+
+    @classmethod
+    def from_rays_a(cls, rays_a: ArrayLike) -> "Packing":
+        """From ngp_pl's `[R, 3]` rows of (ray, start, count), in any order.
+
+        Results are indexed by ray, not by row. A row whose ray is not below `R` is padding.
+        """
+        op = "Packing.from_rays_a"
+        rays_a = checks.indices(op, "rays_a", rays_a)
+        checks.shape(op, "rays_a", rays_a, ["R", 3], "with rows of (ray, start, count)")
+        return _checked(op, *_first_rows(rays_a))
+
+
+_Repaired = tuple[Packing, dict[str, Array]]  # and whether each fault, by its message, was found
+
+_NEGATIVE = "a start or count is negative"
+_TOO_FAR = "the rays run past sample 2**31 - 1"
+
+
+def _checked(op: str, packing: Packing, faults: dict[str, Array]) -> Packing:
+    for message, found in faults.items():
+        checks.refuse_if(found, f"{op}: {message}")
+    return packing
+
+
+@jax.jit
+def _back_to_back(counts: Array) -> _Repaired:
+    sizes = jnp.maximum(counts, 0).astype(jnp.uint32)
+    ends = jnp.cumsum(sizes)
+    # The first sum to pass int32 still fits uint32; later ones may have wrapped.
+    rays = jnp.arange(counts.size)
+    too_far = rays >= jnp.where(ends > INT32_MAX, rays, counts.size).min(initial=counts.size)
+    ends = jnp.where(too_far, INT32_MAX, ends).astype(jnp.int32)
+    starts = jnp.pad(ends, (1, 0))[:-1]
+    return Packing(starts, ends - starts), {_NEGATIVE: (counts < 0).any(), _TOO_FAR: too_far.any()}
+
+
+def _ordered(starts: Array, counts: Array) -> tuple[Array, Array]:
+    """The rays by ascending start with empty ones last as -1, and the starts in that order."""
+    rays = jnp.where(counts > 0, jnp.arange(counts.size, dtype=jnp.int32), -1)
+    keys, order = jax.lax.sort_key_val(jnp.where(counts > 0, starts, INT32_MAX), rays)
+    return order, keys
+
+
+def _least(values: Array, bins: Array, size: int) -> Array:
+    """The least value in each bin, or INT32_MAX. Bins out of range are dropped."""
+    return jax.ops.segment_min(values.astype(jnp.int32), bins, size)
+
+
+@jax.jit
+def _without_overlaps(starts: Array, counts: Array) -> _Repaired:
+    negative = (starts < 0) | (counts < 0)
+    starts, wanted = jnp.maximum(starts, 0), jnp.where(negative, 0, counts)
+    fitting = jnp.minimum(wanted, INT32_MAX - starts)
+    order, keys = _ordered(starts, fitting)
+    following = jnp.pad(keys, (0, 1), constant_values=INT32_MAX)[1:]
+    counts = jnp.minimum(fitting, _least(following - keys, order, counts.size))
+    return Packing(starts, counts, order), {
+        _NEGATIVE: negative.any(),
+        _TOO_FAR: (fitting < wanted).any(),
+        "two rays overlap, but a sample can have only one owner": (counts < fitting).any(),
+    }
+
+
+@jax.jit
+def _first_rows(rays_a: Array) -> _Repaired:
+    rays, starts, counts = rays_a.T
+    size, rows = len(rays), jnp.arange(len(rays))
+    real = (rays >= 0) & (rays < size)
+    # A row with samples outranks one without, so that rows of zeros can serve as padding.
+    ranks = jnp.where(counts != 0, rows, rows + size)
+    best = _least(ranks, rays, size)
+    chosen = real & (best[jnp.where(real, rays, 0)] == ranks) if size else real
+    by_ray = lambda x: jax.ops.segment_sum(jnp.where(chosen, x, 0), rays, size)
+    packing, faults = _without_overlaps(by_ray(starts), by_ray(counts))
+    return packing, faults | {"a ray has more than one row": (real & ~chosen & (counts != 0)).any()}
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _first_runs(ray_ids: Array, num_rays: int) -> _Repaired:
+    ray_ids = jnp.where((ray_ids >= 0) & (ray_ids < num_rays), ray_ids, -1)
+    around, places = jnp.pad(ray_ids, 1, constant_values=-1), jnp.arange(ray_ids.size)
+    heads = jnp.where(ray_ids != around[:-2], ray_ids, -1)
+    tails = jnp.where(ray_ids != around[2:], ray_ids, -1)
+    starts, lasts = _least(places, heads, num_rays), _least(places, tails, num_rays)
+    seen = starts < INT32_MAX
+    counts = jnp.where(seen, lasts - starts + 1, 0)
+    starts = jnp.where(seen, starts, jax.lax.cummax(jnp.where(seen, starts + counts, 0)))
+    message = "a ray's samples must be adjacent, but a ray id comes back after another"
+    split = (heads >= 0).sum() > seen.sum()
+    return Packing(starts, counts, _ordered(starts, counts)[0]), {message: split}
