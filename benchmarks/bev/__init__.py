@@ -1,0 +1,1 @@
+"""Voxel pooling and lift-splat beside plain JAX."""

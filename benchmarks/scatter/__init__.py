@@ -1,0 +1,1 @@
+"""Gather and segment reductions beside jax.ops and PyTorch."""

@@ -1,0 +1,229 @@
+// Reducing rows where they lie, with atomics. This wins where sorting would cost more than the rows
+// themselves: when they are narrow, few, or already in order.
+//
+// An operation is a struct with:
+//   Value                        the type of the accumulators
+//   Value identity
+//   Value combine(a, b)
+//   void update(to, value)       atomically, in shared or global memory
+//   void update(to, vector)      atomically, in global memory
+#pragma once
+
+#include "scatter/rows.cuh"
+
+namespace jax_ext {
+
+template <typename Op, int V>
+__device__ void combine_into(const Op& op, Vec<typename Op::Value, V>& into,
+                             const Vec<typename Op::Value, V>& values) {
+#pragma unroll
+  for (int i = 0; i < V; ++i) into[i] = op.combine(into[i], values[i]);
+}
+
+constexpr int kCachedThreads = 1024;
+constexpr int kCachedLoads = 4;
+
+// Table rows that one block accumulates in shared memory. A bucket goes to the first key that asks
+// for it, and hot keys tend to ask first. So whatever the distribution, few updates of any one row
+// reach global memory, where they would queue.
+template <typename Op, int V>
+struct RowCache {
+  using Value = typename Op::Value;
+  Op op;
+  int lanes, slots;
+  int copies;  // of each bucket, so that the threads with a hot key do not queue here instead
+  int buckets;
+  bool holds_all;
+  Value* values;  // [V][buckets][copies][lanes]
+  int* owners;
+
+  __device__ RowCache(Op op, int lines, int copies, int lanes, int keys)
+      : op(op), lanes(lanes), slots(lines * lanes), copies(copies), buckets(lines / copies) {
+    holds_all = keys <= buckets;
+    values = dynamic_shared<Value>();
+    owners = reinterpret_cast<int*>(values + V * slots);
+    for (int i = threadIdx.x; i < V * slots; i += blockDim.x) values[i] = op.identity;
+    for (int i = threadIdx.x; i < buckets; i += blockDim.x) owners[i] = kNoKey;
+  }
+
+  // False if another key has the bucket.
+  __device__ bool absorb(int key, const Place& at, const Vec<Value, V>& update) {
+    const int bucket = holds_all ? key : __umulhi(key * 2654435761u, buckets);
+    int owner = *static_cast<volatile int*>(owners + bucket);
+    if (owner == kNoKey) owner = atomicCAS(owners + bucket, kNoKey, key);
+    if (owner != kNoKey && owner != key) return false;
+    const int slot = (bucket * copies + (at.group & (copies - 1))) * lanes + at.lane;
+#pragma unroll
+    for (int i = 0; i < V; ++i) op.update(values + i * slots + slot, update[i]);
+    return true;
+  }
+
+  __device__ Vec<Value, V> total(int bucket, int lane) const {
+    auto result = repeat<V>(op.identity);
+    for (int copy = 0; copy < copies; ++copy) {
+      const int slot = (bucket * copies + copy) * lanes + lane;
+#pragma unroll
+      for (int i = 0; i < V; ++i) result[i] = op.combine(result[i], values[i * slots + slot]);
+    }
+    return result;
+  }
+};
+
+// A power of two that grows with how often keys repeat within a warp, among a block's first rows.
+__device__ inline int copies_needed(const Ids& ids, int64_t first, int most) {
+  const int key = ids.key(first + threadIdx.x);
+  const int alike = __popc(__match_any_sync(kFullMask, key));
+  const int repeats = __syncthreads_count(key != kNoKey && alike > 1);
+  return 1 << (31 - __clz(max(1, min(most, repeats / 16))));
+}
+
+// Where a warp holds long runs of one key, gathers each run into its first row and drops the rest.
+template <typename Op, int V>
+__device__ void merge_neighbours(const Op& op, int lanes, int& key,
+                                 Vec<typename Op::Value, V>& values) {
+  const int key_after = __shfl_down_sync(kFullMask, key, lanes);
+  const bool joins_next = key != kNoKey && key == key_after && lane_id() + lanes < kWarpSize;
+  const unsigned links = __ballot_sync(kFullMask, joins_next);
+  if (__popc(links) < kWarpSize / 3) return;
+  unsigned reach = links;  // the lanes whose run goes on for `step` more lanes
+  for (int step = lanes; step < kWarpSize; step *= 2) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      const auto other = __shfl_down_sync(kFullMask, values[i], step);
+      if (reach >> lane_id() & 1) values[i] = op.combine(values[i], other);
+    }
+    reach &= reach >> step;
+  }
+  if (links << lanes >> lane_id() & 1) key = kNoKey;
+}
+
+template <typename T, int V, typename Op>
+__global__ void __launch_bounds__(kCachedThreads)
+    update_through_cache(Ids ids, const T* data, typename Op::Value* table, Op op, Layout layout,
+                         int64_t tile_rows, int lines) {
+  const Place at(layout);
+  const int64_t begin = at.tile * tile_rows, end = min(begin + tile_rows, int64_t{ids.rows});
+  const int copies = copies_needed(ids, begin, min(kWarpSize, lines / 16));
+  RowCache<Op, V> cache(op, lines, copies, layout.lanes, ids.keys());
+  __syncthreads();
+
+  for (int64_t first = begin; first < end; first += layout.groups * kCachedLoads) {
+    int row_ids[kCachedLoads];
+    Vec<T, V> loaded[kCachedLoads];
+#pragma unroll
+    for (int i = 0; i < kCachedLoads; ++i) {
+      const int64_t row = first + i * layout.groups + at.group;
+      const bool present = at.active && row < end;
+      row_ids[i] = present ? __ldcs(ids.values + row) : kNoKey;
+      loaded[i] = present ? load_once<V>(data + (row * layout.pieces + at.piece) * V) : Vec<T, V>{};
+    }
+#pragma unroll
+    for (int i = 0; i < kCachedLoads; ++i) {
+      int key = ids.key_for(row_ids[i], first + i * layout.groups + at.group);
+      auto values = cast_vec<typename Op::Value>(loaded[i]);
+      if (layout.lanes <= kWarpSize / 2) merge_neighbours(op, layout.lanes, key, values);
+      if (key != kNoKey && !cache.absorb(key, at, values)) {
+        op.update(table + (key * layout.pieces + at.piece) * V, values);
+      }
+    }
+  }
+
+  __syncthreads();
+  if (!at.active) return;
+  for (int bucket = at.group; bucket < cache.buckets; bucket += layout.groups) {
+    const int key = cache.owners[bucket];
+    if (key == kNoKey) continue;
+    op.update(table + (key * layout.pieces + at.piece) * V, cache.total(bucket, at.lane));
+  }
+}
+
+template <int V, typename T, typename Op>
+void update_any_rows(const Ids& ids, const T* data, int64_t width, typename Op::Value* table,
+                     const Op& op, cudaStream_t stream) {
+  const Layout layout(width / V, kCachedThreads, 2 * kWarpSize);
+  const int64_t step = layout.groups * kCachedLoads;
+  const int64_t most_tiles = std::max(1, TUNE("T_BLOCKS", 1) * multiprocessors() / layout.slabs);
+  const int64_t tile_rows = ceil_div(ceil_div(int64_t{ids.rows}, most_tiles), step) * step;
+  // The rest of the multiprocessor's memory serves as L1, which the loads in flight need.
+  const int budget = std::min(shared_memory_limit(), TUNE("T_CACHE", 160) * 1024);
+  const size_t line_bytes = layout.lanes * V * sizeof(typename Op::Value) + sizeof(int);
+  const int lines = std::min<int64_t>(
+      {int64_t(budget / line_bytes), tile_rows / kCachedLoads, int64_t{kWarpSize} * ids.keys()});
+  const dim3 blocks = layout.blocks(ceil_div(int64_t{ids.rows}, tile_rows));
+  launch(update_through_cache<T, V, Op>, {blocks, kCachedThreads, lines * line_bytes}, stream, ids,
+         data, table, op, layout, tile_rows, lines);
+}
+
+constexpr int kWalkThreads = 256;
+constexpr int kWalkLoads = 8;
+
+// Each group walks adjacent rows, and updates the table only where the key changes.
+template <typename T, int V, typename Op>
+__global__ void __launch_bounds__(kWalkThreads)
+    update_by_walking(Ids ids, const T* data, typename Op::Value* table, Op op, Layout layout, int kWalkRows) {
+  const Place at(layout);
+  if (!at.active) return;
+  const int64_t begin = (at.tile * layout.groups + at.group) * kWalkRows;
+  const int64_t end = min(begin + kWalkRows, int64_t{ids.rows});
+  int key = kNoKey;
+  auto state = repeat<V>(op.identity);
+  const auto flush = [&] {
+    if (key != kNoKey) op.update(table + (key * layout.pieces + at.piece) * V, state);
+    state = repeat<V>(op.identity);
+  };
+  for (int64_t first = begin; first < end; first += kWalkLoads) {
+    int row_ids[kWalkLoads];
+    Vec<T, V> loaded[kWalkLoads];
+#pragma unroll
+    for (int i = 0; i < kWalkLoads; ++i) {
+      const int64_t row = min(first + i, end - 1);
+      row_ids[i] = ids.values[row];
+      loaded[i] = load_once<V>(data + (row * layout.pieces + at.piece) * V);
+    }
+#pragma unroll
+    for (int i = 0; i < kWalkLoads; ++i) {
+      const int next = first + i < end ? ids.key_for(row_ids[i], first + i) : kNoKey;
+      if (next != key) flush();
+      key = next;
+      combine_into(op, state, cast_vec<typename Op::Value>(loaded[i]));
+    }
+  }
+  flush();
+}
+
+template <int V, typename T, typename Op>
+void update_sorted_rows(const Ids& ids, const T* data, int64_t width, typename Op::Value* table,
+                        const Op& op, cudaStream_t stream) {
+  const Layout layout(width / V, kWalkThreads, kWarpSize);
+  const int kWalkRows = TUNE("T_WALK", 64);
+  const dim3 blocks = layout.blocks(ceil_div(int64_t{ids.rows}, layout.groups * kWalkRows));
+  launch(update_by_walking<T, V, Op>, {blocks, kWalkThreads}, stream, ids, data, table, op, layout, kWalkRows);
+}
+
+template <typename T>
+__global__ void round_values(const Acc<T>* from, T* to, int64_t count) {
+  constexpr int kEach = 8;
+  const int64_t first = global_thread() * kEach;
+  if (first + kEach <= count) {
+    return store_vec(to + first, cast_vec<T>(load_vec<kEach>(from + first)));
+  }
+  for (int64_t i = first; i < count; ++i) to[i] = static_cast<T>(from[i]);
+}
+
+// Calls `update(accumulators)` on a table of `identity`, and leaves the outcome in `result`.
+// A result in half precision is accumulated in the workspace.
+template <typename T, typename Fn>
+void with_accumulators(Call& call, const Tensor& result, Acc<T> identity, Fn&& update) {
+  const int64_t count = result.size();
+  const bool direct = result.item_bytes() == sizeof(Acc<T>);
+  Acc<T>* table = direct ? result.as<Acc<T>>() : call.workspace.take<Acc<T>>(count);
+  fill(table, count, identity, call.stream);
+  update(table);
+  if constexpr (!std::is_same_v<T, Acc<T>>) {
+    if (direct) return;
+    launch(round_values<T>, {blocks_for(count, 256 * 8), 256}, call.stream, table, result.as<T>(),
+           count);
+  }
+}
+
+}  // namespace jax_ext

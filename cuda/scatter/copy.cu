@@ -1,0 +1,84 @@
+// Copying rows out of a table (gather) and into one (spread). Rows are just bytes here.
+#include "scatter/runs.cuh"
+
+namespace jax_ext {
+namespace {
+
+// Calls `fn(Tag<W>{})` with the widest word that divides a row.
+template <typename Fn>
+void dispatch_word(int64_t row_bytes, Fn&& fn) {
+  if (row_bytes % 16 == 0) return fn(Tag<uint4>{});
+  if (row_bytes % 8 == 0) return fn(Tag<uint2>{});
+  if (row_bytes % 4 == 0) return fn(Tag<unsigned>{});
+  if (row_bytes % 2 == 0) return fn(Tag<unsigned short>{});
+  fn(Tag<unsigned char>{});
+}
+
+template <typename W>
+struct CopyOut {
+  using Value = W;
+  const W* table;
+  W* data;
+
+  __device__ W read(int, int64_t, int64_t in_table) const { return __ldg(table + in_table); }
+  // A streaming store, so that the table stays in the cache.
+  __device__ void write(int64_t in_rows, int64_t, W word) const { __stcs(data + in_rows, word); }
+};
+
+void gather(Call& call) {
+  const Ids ids = read_ids(call);
+  const Tensor data = call.output("data");
+  const int64_t row_bytes = data.bytes() / ids.rows;
+  dispatch_word(row_bytes, [&](auto tag) {
+    using W = typename decltype(tag)::type;
+    const CopyOut<W> map{call.input("table").as<W>(), data.as<W>()};
+    map_rows(ids, row_bytes / sizeof(W), map, call.stream);
+  });
+}
+JAX_EXT_HANDLER(gather);
+
+template <typename W>
+struct CopyIn {
+  using Value = W;
+  const W* data;  // null stands for zeros
+  W* table;
+
+  __device__ W read(int, int64_t in_rows, int64_t) const { return data ? data[in_rows] : W{}; }
+  __device__ void write(int64_t, int64_t in_table, W word) const {
+    if (in_table != kNoKey) table[in_table] = word;
+  }
+};
+
+// The ids are distinct. The operand `source` shares its buffer with `table`.
+void spread(Call& call) {
+  const Ids ids = read_ids(call);
+  const Tensor table = call.output("table");
+  const int64_t row_bytes = table.bytes() / ids.keys();
+  dispatch_word(row_bytes, [&](auto tag) {
+    using W = typename decltype(tag)::type;
+    const CopyIn<W> map{call.input("data").as<W>(), table.as<W>()};
+    map_rows(ids, row_bytes / sizeof(W), map, call.stream);
+  });
+}
+JAX_EXT_HANDLER(spread);
+
+__global__ void keep_last_of_runs(Runs runs, int32_t* distinct) {
+  const int64_t position = global_thread();
+  const Runs::Entry entry = runs.at(position);
+  if (entry.key != kNoKey && entry.key != runs.at(position + 1).key) {
+    distinct[entry.row] = runs.sorted.values[position];
+  }
+}
+
+// The ids, with -1 for each that comes again later.
+void spread_distinct(Call& call) {
+  const Tensor distinct = call.output("distinct");
+  const Runs runs = find_runs(call);
+  fill_bytes(distinct.data, 0xff, distinct.bytes(), call.stream);
+  launch(keep_last_of_runs, {blocks_for(distinct.size(), 256), 256}, call.stream, runs,
+         distinct.as<int32_t>());
+}
+JAX_EXT_HANDLER(spread_distinct);
+
+}  // namespace
+}  // namespace jax_ext

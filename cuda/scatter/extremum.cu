@@ -1,0 +1,183 @@
+// The largest or smallest value of each segment, the first row that holds it, and its gradient.
+#include <limits>
+
+#include "scatter/atomics.cuh"
+#include "scatter/runs.cuh"
+
+namespace jax_ext {
+namespace {
+
+template <typename A>
+constexpr A kLowest =
+    std::is_integral_v<A> ? std::numeric_limits<A>::lowest() : -std::numeric_limits<A>::infinity();
+
+// A minimum is the maximum in the reversed order. This is its own inverse.
+template <typename A>
+__host__ __device__ A reverse_if(bool reversed, A value) {
+  if constexpr (std::is_integral_v<A>) {
+    return reversed ? ~value : value;
+  } else {
+    return reversed ? -value : value;
+  }
+}
+
+// NaN beats every number.
+template <typename A>
+__device__ bool beats(A a, A b) {
+  return !(a <= b) && b == b;
+}
+
+template <typename A>
+struct AtomicExtremum {
+  using Value = A;
+  using Signed = std::conditional_t<sizeof(A) == 4, int, long long>;
+  using Unsigned = std::make_unsigned_t<Signed>;
+  A identity;
+  bool smallest;
+
+  __device__ A combine(A a, A b) const {
+    return beats(reverse_if(smallest, b), reverse_if(smallest, a)) ? b : a;
+  }
+
+  // The bits of positive floats order as signed integers, and those of negative ones order
+  // backwards as unsigned integers. NaN gets the bits that win either way.
+  __device__ void update(A* to, A value) const {
+    Signed bits;
+    memcpy(&bits, &value, sizeof bits);
+    if (value != value) bits = smallest ? -1 : std::numeric_limits<Signed>::max();
+    if (std::is_integral_v<A> || bits >= 0) {
+      auto* word = reinterpret_cast<Signed*>(to);
+      smallest ? atomicMin(word, bits) : atomicMax(word, bits);
+    } else {
+      auto* word = reinterpret_cast<Unsigned*>(to);
+      smallest ? atomicMax(word, Unsigned(bits)) : atomicMin(word, Unsigned(bits));
+    }
+  }
+
+  __device__ void update(A* to, const Vec<A, 1>& values) const { update(to, values[0]); }
+};
+
+template <typename T, int V>
+struct RunExtremum : RowReader<T, V> {
+  using A = Acc<T>;
+  static constexpr int kNoRow = INT_MAX;
+  struct State {
+    Vec<A, V> value;
+    Vec<int, V> row;
+  };
+  T* best;
+  int32_t* arg;
+  int rows_each;
+  bool smallest;
+
+  __device__ State identity() const { return {repeat<V>(A(kLowest<A>)), repeat<V>(int{kNoRow})}; }
+
+  __device__ void add(State& state, const Vec<T, V>& values, int row) const {
+    const bool first = state.row[0] == kNoRow;
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      const A value = reverse_if(smallest, static_cast<A>(values[i]));
+      if (first || beats(value, state.value[i])) state.value[i] = value, state.row[i] = row;
+    }
+  }
+
+  __device__ State merge(State a, const State& b) const {
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      if (b.row[i] < a.row[i] ? !beats(a.value[i], b.value[i]) : beats(b.value[i], a.value[i])) {
+        a.value[i] = b.value[i], a.row[i] = b.row[i];
+      }
+    }
+    return a;
+  }
+
+  __device__ void store(int key, int64_t piece, State state) const {
+    const int first_row = state.row[0] / rows_each * rows_each;
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      state.value[i] = reverse_if(smallest, state.value[i]);
+      state.row[i] -= first_row;
+    }
+    const int64_t offset = key * this->width + piece * V;
+    if (best) store_vec(best + offset, cast_vec<T>(state.value));
+    if (arg) store_vec(arg + offset, state.row);
+  }
+};
+
+template <typename T>
+void find_extrema(Call& call) {
+  using A = Acc<T>;
+  const Ids ids = read_ids(call);
+  const Tensor data = call.input("data"), best = call.output("best"), arg = call.output("arg");
+  const int64_t width = data.size() / ids.rows;
+  const bool smallest = call.flag("smallest");
+  const A worst = reverse_if(smallest, A(kLowest<A>));
+
+  if (call.text("strategy") == "atomics") {
+    require(!arg, "atomics cannot tell which row holds an extremum");
+    return with_accumulators<T>(call, best, worst, [&](A* table) {
+      const AtomicExtremum<A> op{worst, smallest};
+      update_any_rows<1>(ids, data.as<T>(), width, table, op, call.stream);
+    });
+  }
+  const Runs runs = find_runs(call);
+  fill(best.as<T>(), best.size(), static_cast<T>(worst), call.stream);
+  fill_bytes(arg.data, 0xff, arg.bytes(), call.stream);
+  dispatch_vector<std::min(4, kWidest<T>)>(width, [&](auto v) {
+    const RunExtremum<T, v> op{
+        {data.as<T>(), width}, best.as<T>(), arg.as<int32_t>(), ids.rows_each, smallest};
+    reduce_runs(runs, width / v, op, call.workspace, call.stream);
+  });
+}
+
+void segment_extremum(Call& call) {
+  const DType dtype = call.input("data").dtype;
+  if (dtype == DType::kI32) return find_extrema<int>(call);
+  if (dtype == DType::kI64) return find_extrema<long long>(call);
+  dispatch_float(dtype, [&](auto tag) { find_extrema<typename decltype(tag)::type>(call); });
+}
+JAX_EXT_HANDLER(segment_extremum);
+
+// Each table value goes to the row that `arg` names for it; the other rows get zero.
+template <typename Bits, int V>
+struct Route {
+  using Value = Vec<Bits, V>;
+  const Value* table;
+  const Vec<int32_t, V>* arg;
+  Value* data;
+  Ids ids;
+
+  __device__ Value read(int row, int64_t, int64_t in_table) const {
+    const int own_row = row - ids.element_of(row) * ids.rows_each;
+    const auto chosen = arg[in_table];
+    Value values = table[in_table];
+#pragma unroll
+    for (int i = 0; i < V; ++i) values[i] = chosen[i] == own_row ? values[i] : Bits{0};
+    return values;
+  }
+  __device__ void write(int64_t in_rows, int64_t, const Value& values) const {
+    data[in_rows] = values;
+  }
+};
+
+template <typename Bits>
+void route(Call& call) {
+  const Ids ids = read_ids(call);
+  const Tensor data = call.output("d_data");
+  const int64_t width = data.size() / ids.rows;
+  dispatch_vector<4>(width, [&](auto v) {
+    using Value = Vec<Bits, v>;
+    const Route<Bits, v> map{call.input("d_best").as<Value>(),
+                             call.input("arg").as<Vec<int32_t, v>>(), data.as<Value>(), ids};
+    map_rows(ids, width / v, map, call.stream);
+  });
+}
+
+void segment_extremum_backward(Call& call) {
+  const int64_t bytes = call.input("d_best").item_bytes();
+  bytes == 2 ? route<uint16_t>(call) : bytes == 4 ? route<uint32_t>(call) : route<uint64_t>(call);
+}
+JAX_EXT_HANDLER(segment_extremum_backward);
+
+}  // namespace
+}  // namespace jax_ext

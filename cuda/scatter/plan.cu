@@ -1,0 +1,64 @@
+// Sorting rows by id, for one call or to keep as a plan.
+#include "common/sort.h"
+#include "scatter/runs.cuh"
+
+namespace jax_ext {
+namespace {
+
+constexpr int kThreads = 256;
+
+// Dropped rows get the id `segments`, which sorts last. Batch elements lie `stride` apart.
+__global__ void make_pairs(Ids ids, uint32_t stride, uint32_t* keys, int32_t* rows) {
+  const int64_t row = global_thread();
+  if (row >= ids.rows) return;
+  const uint32_t id = min(static_cast<uint32_t>(ids.values[row]), uint32_t(ids.segments));
+  keys[row] = stride == 0 ? id : ids.element_of(row) * stride + id;
+  rows[row] = row;
+}
+
+void sort_rows(const Ids& ids, uint32_t stride, int32_t* sorted, int32_t* order,
+               Workspace workspace, cudaStream_t stream) {
+  auto* keys = workspace.take<uint32_t>(ids.rows);
+  auto* rows = workspace.take<int32_t>(ids.rows);
+  launch(make_pairs, {blocks_for(ids.rows, kThreads), kThreads}, stream, ids, stride, keys, rows);
+  const int bits = bits_for(uint64_t{stride} * (ids.rows / ids.rows_each - 1) + ids.segments);
+  sort_pairs(keys, reinterpret_cast<uint32_t*>(sorted), rows, order, ids.rows, bits, workspace,
+             stream);
+}
+
+__global__ void count_within_elements(Ids ids, uint32_t stride, int32_t* sorted, int32_t* order) {
+  const int64_t position = global_thread();
+  if (position >= ids.rows) return;
+  const int element = ids.element_of(position);
+  sorted[position] = static_cast<uint32_t>(sorted[position]) - element * stride;
+  order[position] -= element * ids.rows_each;
+}
+
+void segment_plan(Call& call) {
+  const Ids ids = read_ids(call);
+  const uint32_t stride = ids.segments + 1u;
+  auto* sorted = call.output("sorted_ids").as<int32_t>();
+  auto* order = call.output("order").as<int32_t>();
+  sort_rows(ids, stride, sorted, order, call.workspace, call.stream);
+  if (call.batch() == 1) return;
+  launch(count_within_elements, {blocks_for(ids.rows, kThreads), kThreads}, call.stream, ids,
+         stride, sorted, order);
+}
+JAX_EXT_HANDLER(segment_plan);
+
+}  // namespace
+
+Runs find_runs(Call& call) {
+  if (call.text("strategy") == "plan") {
+    return {read_ids(call, "sorted_ids"), call.input("order").as<int32_t>(), true};
+  }
+  Ids ids = read_ids(call);
+  auto* sorted = call.workspace.take<int32_t>(ids.rows);
+  auto* order = call.workspace.take<int32_t>(ids.rows);
+  // The sort is stable, so it keeps the batch elements of one id apart without spending bits on it.
+  sort_rows(ids, 0, sorted, order, call.workspace, call.stream);
+  ids.values = sorted;
+  return {ids, order, false};
+}
+
+}  // namespace jax_ext

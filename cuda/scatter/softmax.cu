@@ -1,0 +1,117 @@
+// Sums of exponentials, from which Python makes logsumexp and softmax.
+#include <limits>
+
+#include "scatter/runs.cuh"
+
+namespace jax_ext {
+namespace {
+
+template <typename A>
+constexpr A kLargest = std::numeric_limits<A>::max();
+
+// In one pass, each segment's peak and its total of exp(value - peak). The peak is kept finite, so
+// that no difference is inf - inf.
+template <typename T, int V>
+struct RunExponentials : RowReader<T, V> {
+  using A = Acc<T>;
+  struct State {
+    Vec<A, V> peak, total;
+  };
+  A* peaks;
+  A* totals;
+
+  __device__ State identity() const { return {repeat<V>(-kLargest<A>), {}}; }
+
+  __device__ static void include(A& peak, A& total, A other_peak, A other_total) {
+    const A ratio = exp(-fabs(peak - other_peak));
+    total = other_peak > peak ? total * ratio + other_total : total + other_total * ratio;
+    peak = fmax(peak, other_peak);
+  }
+
+  __device__ void add(State& state, const Vec<T, V>& values, int) const {
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      const A value = static_cast<A>(values[i]);
+      const A peak = fmin(fmax(value, -kLargest<A>), A(kLargest<A>));
+      // The total is exp(value - peak): 0 for -inf, inf for inf and NaN for NaN.
+      include(state.peak[i], state.total[i], peak, value == peak ? 1 : value < peak ? 0 : value);
+    }
+  }
+
+  __device__ State merge(State a, const State& b) const {
+#pragma unroll
+    for (int i = 0; i < V; ++i) include(a.peak[i], a.total[i], b.peak[i], b.total[i]);
+    return a;
+  }
+
+  __device__ void store(int key, int64_t piece, const State& state) const {
+    store_vec(peaks + key * this->width + piece * V, state.peak);
+    store_vec(totals + key * this->width + piece * V, state.total);
+  }
+};
+
+void segment_exponentials(Call& call) {
+  const Tensor data = call.input("data"), peak = call.output("peak"), total = call.output("total");
+  const Runs runs = find_runs(call);
+  const int64_t width = data.size() / runs.sorted.rows;
+  dispatch_float(data.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    using A = Acc<T>;
+    fill(peak.as<A>(), peak.size(), -kLargest<A>, call.stream);
+    fill_bytes(total.data, 0, total.bytes(), call.stream);
+    dispatch_vector<kWidest<A>>(width, [&](auto v) {
+      const RunExponentials<T, v> op{{data.as<T>(), width}, peak.as<A>(), total.as<A>()};
+      reduce_runs(runs, width / v, op, call.workspace, call.stream);
+    });
+  });
+}
+JAX_EXT_HANDLER(segment_exponentials);
+
+// exp(value - peak) * scale, with the peak and scale of each row's segment.
+template <typename T, int V>
+struct Weigh {
+  using Value = Vec<T, V>;
+  using Wide = Vec<Acc<T>, V>;
+  const Value* data;
+  const Wide* peaks;
+  const Wide* scales;
+  Value* weights;
+
+  __device__ Value read(int, int64_t in_rows, int64_t in_table) const {
+    Wide values = cast_vec<Acc<T>>(Value(data[in_rows]));
+    const Wide peak = peaks[in_table], scale = scales[in_table];
+#pragma unroll
+    for (int i = 0; i < V; ++i) values[i] = exp(values[i] - peak[i]) * scale[i];
+    return cast_vec<T>(values);
+  }
+  __device__ void write(int64_t in_rows, int64_t, const Value& values) const {
+    weights[in_rows] = values;
+  }
+};
+
+void weigh(Call& call, const Tensor& scale, const Tensor& weights) {
+  const Ids ids = read_ids(call);
+  const int64_t width = weights.size() / ids.rows;
+  dispatch_float(weights.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    dispatch_vector<kWidest<Acc<T>>>(width, [&](auto v) {
+      using Value = Vec<T, v>;
+      using Wide = Vec<Acc<T>, v>;
+      const Weigh<T, v> map{call.input("data").as<Value>(), call.input("peak").as<Wide>(),
+                            scale.as<Wide>(), weights.as<Value>()};
+      map_rows(ids, width / v, map, call.stream);
+    });
+  });
+}
+
+void segment_weigh(Call& call) { weigh(call, call.input("scale"), call.output("weights")); }
+JAX_EXT_HANDLER(segment_weigh);
+
+// The peak counts as a constant, since it cancels in everything that is made from the total.
+void segment_exponentials_backward(Call& call) {
+  weigh(call, call.input("d_total"), call.output("d_data"));
+}
+JAX_EXT_HANDLER(segment_exponentials_backward);
+
+}  // namespace
+}  // namespace jax_ext

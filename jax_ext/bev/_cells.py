@@ -1,0 +1,122 @@
+"""From cells to the rows of a pooled grid, and plans that sort them once."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext import scatter
+from jax_ext._core import checks
+from jax_ext._core.checks import Implementation
+
+
+def static_sizes(op: str, name: str, value: Any, axes: str) -> tuple[int, ...]:
+    """One static size for each letter of `axes`."""
+    if isinstance(value, str) or not hasattr(value, "__len__") or len(value) != len(axes):
+        raise ValueError(f"{op}: {name} is {value!r}, but must be ({', '.join(axes)})")
+    return tuple(checks.static_int(op, f"{name}[{k}]", value[k]) for k in range(len(axes)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The cells of a fixed rig, with their sort. It goes wherever cells go. Make one with `plan`.
+
+    Attributes:
+      points: for each batch element, a plan of the flat cell of each point.
+      grid: static; (X, Y, Z).
+      collapse_z: static.
+    """
+
+    points: scatter.Plan
+    grid: tuple[int, ...] = dataclasses.field(metadata=dict(static=True))
+    collapse_z: bool = dataclasses.field(metadata=dict(static=True))
+
+
+Cells = ArrayLike | Plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Located:
+    """Points with the rows of the pooled grid that they fall in."""
+
+    points: Array | scatter.Plan  # [B, ...]; -1 outside the grid
+    grid: tuple[int, ...]
+    collapse_z: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.points.ids if isinstance(self.points, scatter.Plan) else self.points).shape
+
+    @property
+    def pooled_shape(self) -> tuple[int, ...]:
+        """(Y, X), or (Z, Y, X)."""
+        return self.grid[1::-1] if self.collapse_z else self.grid[::-1]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.pooled_shape)
+
+    def unflatten(self, pooled: Array) -> Array:
+        return pooled.reshape(len(pooled), *self.pooled_shape, pooled.shape[-1])
+
+
+def _flat_cells(cells: Array, grid: tuple[int, ...], collapse_z: bool) -> Array:
+    (x, y, z), (nx, ny, nz) = jnp.unstack(cells, axis=-1), grid
+    inside = (x >= 0) & (x < nx) & (y >= 0) & (y < ny) & (z >= 0) & (z < nz)
+    return jnp.where(inside, (y if collapse_z else z * ny + y) * nx + x, -1)
+
+
+def locate(op: str, cells: Cells, grid: Sequence[int], collapse_z: bool) -> Located:
+    grid, collapse_z = (
+        static_sizes(op, "grid", grid, "XYZ"),
+        checks.static_bool(op, "collapse_z", collapse_z),
+    )
+    if isinstance(cells, Plan):
+        if (cells.grid, cells.collapse_z) != (grid, collapse_z):
+            raise ValueError(
+                f"{op}: cells is a Plan for grid={cells.grid} and collapse_z={cells.collapse_z}, "
+                f"but must be one for grid={grid} and collapse_z={collapse_z}"
+            )
+        located = Located(cells.points, grid, collapse_z)
+        if math.prod(located.shape[1:]) != cells.points.num_rows:
+            raise ValueError(
+                f"{op}: cells is a Plan for {cells.points.num_rows} points in each batch element, "
+                f"but holds shape {located.shape}. It can be sliced only along its batch axis."
+            )
+        return located
+    xyz = checks.indices(op, "cells", cells)
+    if xyz.ndim < 2 or xyz.shape[-1] != 3:
+        raise ValueError(f"{op}: cells has shape {xyz.shape}, but must be [B, ..., 3]")
+    located = Located(_flat_cells(xyz, grid, collapse_z), grid, collapse_z)
+    if len(xyz) * located.size > checks.INT32_MAX:
+        raise ValueError(
+            f"{op}: grid {grid} has {len(xyz) * located.size} cells in a batch of {len(xyz)}, "
+            "but must have fewer than 2**31"
+        )
+    return located
+
+
+def plan(
+    cells: Cells,
+    grid: Sequence[int],
+    *,
+    collapse_z: bool = True,
+    implementation: Implementation = None,
+) -> Plan:
+    """Sort the points of a fixed rig by cell, once. `cells` is `[B, ..., 3]`.
+
+    The plan then stands for `cells` in ops that are given the same `grid` and `collapse_z`.
+
+    >>> plan([[[1, 0, 0], [0, 0, 0], [5, 0, 0]]], (2, 1, 1)).points.order
+    Array([[1, 0, 2]], dtype=int32)
+    """
+    checks.implementation("plan", implementation)
+    located = locate("plan", cells, grid, collapse_z)
+    sort = lambda ids: scatter.plan(ids, located.size, implementation=implementation)
+    return Plan(jax.vmap(sort)(located.points), located.grid, located.collapse_z)

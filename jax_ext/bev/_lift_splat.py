@@ -1,0 +1,100 @@
+"""Lifting image features along depth and pooling them, in one step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext import scatter
+from jax_ext._core import checks, sharding, workspace
+from jax_ext._core.checks import Implementation
+from jax_ext._core.gradients import Differentiable
+from jax_ext._core.kernel import Arrays, Kernel
+from jax_ext.bev._cells import Cells, locate
+from jax_ext.scatter import _rows, _strategy
+
+
+def _reference(depth: Array, context: Array, ids: Array, size: int, **_: Any) -> Arrays:
+    """One depth at a time, so that no more of the product exists than `context` has elements."""
+    rows = _rows.for_sums(context)
+    weights = _rows.for_sums(jnp.where(ids >= 0, depth, 0))
+
+    def add_plane(pooled: Array, plane: tuple[Array, Array]) -> tuple[Array, None]:
+        weight, cell = plane
+        return pooled.at[cell].add(weight[..., None] * rows, **_rows.DROP), None
+
+    empty = sharding.vary_like(jnp.zeros((size, rows.shape[-1]), rows.dtype), rows)
+    planes = jnp.moveaxis(weights, 1, 0), jnp.moveaxis(ids, 1, 0)
+    return dict(pooled=jax.lax.scan(add_plane, empty, planes)[0])
+
+
+def _forward_bytes(strategy: str, batch: int, ids: Any, context: Any, **_: Any) -> int:
+    row_bytes = context.shape[-1] * checks.accumulator(context.dtype).itemsize
+    return _strategy.run_bytes(strategy, batch * ids.size, row_bytes)
+
+
+def _backward_bytes(batch: int, depth: Any, **_: Any) -> int:
+    return workspace.pieces(4 * batch * depth.size) if depth.dtype.itemsize == 2 else 0
+
+
+_splat = Differentiable(
+    Kernel(
+        "lift_splat",
+        lambda context, size, **_: {"pooled": ((size, context.shape[-1]), context.dtype)},
+        _reference,
+        strategy=lambda **call: "plan" if "order" in call else "sort",
+        workspace=_forward_bytes,
+        indexed=_strategy.longest_axis,
+    ),
+    wrt=["depth", "context"],
+    workspace=_backward_bytes,
+)
+
+
+def lift_splat(
+    depth: ArrayLike,
+    context: ArrayLike,
+    cells: Cells,
+    grid: Sequence[int],
+    *,
+    collapse_z: bool = True,
+    deterministic: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """`voxel_pool` of `depth[..., None] * context[:, :, None]`, without building that product.
+
+    Products and sums are in at least float32. Gradients reach `depth` and `context`.
+
+    Args:
+      depth: the weight of each point, `[B, N, D, h, w]` for N cameras and D depths.
+      context: the features of each pixel, `[B, N, h, w, C]`.
+      cells: integer (x, y, z), `[B, N, D, h, w, 3]`, or a `Plan`.
+      grid: static (X, Y, Z).
+      collapse_z: sum over z, which gives `[B, Y, X, C]` in place of `[B, Z, Y, X, C]`.
+      deterministic: makes the kernels give the same bits on every run, for gradients too.
+      implementation: "cuda", "jnp", or None for the best that the platform has.
+
+    >>> depth = jnp.array([0.25, 0.75]).reshape(1, 1, 2, 1, 1)
+    >>> cells = jnp.array([[0, 0, 0], [1, 0, 0]]).reshape(1, 1, 2, 1, 1, 3)
+    >>> lift_splat(depth, jnp.full((1, 1, 1, 1, 1), 8.0), cells, (2, 1, 1))[..., 0]
+    Array([[[2., 6.]]], dtype=float32)
+    """
+    op = "lift_splat"
+    weights, rows = checks.floats(op, depth=depth, context=context)
+    checks.shape(op, "depth", weights, "BNDhw")
+    why = f"to match depth, of shape {weights.shape}"
+    checks.shape(op, "context", rows, [*weights.shape[:2], *weights.shape[3:], "C"], why)
+    located = locate(op, cells, grid, collapse_z)
+    given = jax.ShapeDtypeStruct((*located.shape, 3), jnp.int32)
+    checks.shape(op, "cells", given, [*weights.shape, 3], why)
+
+    operands, points = dict(depth=weights, context=rows), located.points
+    if isinstance(points, scatter.Plan):
+        operands |= dict(ids=points.ids, sorted_ids=points.sorted_ids, order=points.order)
+    else:
+        operands |= dict(ids=points)
+    found = _splat(operands, batch_ndim=1, size=located.size, implementation=implementation)
+    return located.unflatten(found["pooled"])

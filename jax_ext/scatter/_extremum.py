@@ -1,0 +1,185 @@
+"""The largest and smallest value of each segment, and where they are."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks
+from jax_ext._core.checks import Implementation
+from jax_ext._core.gradients import Differentiable
+from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext.scatter import _indexing, _rows, _strategy
+from jax_ext.scatter._indexing import Indexing, Indices
+
+
+def _shapes(data: Any, ids: Any, size: int, **_: Any) -> Shapes:
+    shape = _rows.table_shape(data, ids, size)
+    return {"best": (shape, data.dtype), "arg": (shape, jnp.int32)}
+
+
+def _first_rows(data: Array, ids: Array, best: Array) -> Array:
+    holds = (data == _rows.take(best, ids)) | jnp.isnan(data)
+    rows = jnp.where(holds, _rows.row_numbers(ids, data), checks.INT32_MAX)
+    first = _rows.extremum(rows, ids, len(best), smallest=True)
+    return jnp.where(first == checks.INT32_MAX, -1, first)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _best(data: Array, ids: Array, size: int, smallest: bool) -> Array:
+    # XLA's scatters are slow in half precision.
+    return _rows.extremum(_rows.for_sums(data), ids, size, smallest).astype(data.dtype)
+
+
+@_best.defjvp
+def _best_jvp(size: int, smallest: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    data, ids = primals
+    best = _best(data, ids, size, smallest)
+    chosen = _rows.take(_first_rows(data, ids, best), ids) == _rows.row_numbers(ids, data)
+    return best, _rows.total(jnp.where(chosen, tangents[0], 0), ids, size).astype(best.dtype)
+
+
+def _reference(data: Array, ids: Array, size: int, smallest: bool, **_: Any) -> Arrays:
+    best = _best(data, ids, size, smallest)
+    return dict(best=best, arg=_first_rows(data, ids, best))
+
+
+def _backward_reference(data: Array, ids: Array, arg: Array, d_best: Array, **_: Any) -> Arrays:
+    chosen = _rows.take(arg, ids) == _rows.row_numbers(ids, data)
+    return dict(d_data=jnp.where(chosen, _rows.take(d_best, ids), 0))
+
+
+_extremum = Differentiable(
+    Kernel(
+        "segment_extremum",
+        _shapes,
+        _reference,
+        optional=["best", "arg"],
+        strategy=_strategy.for_extremum,
+        workspace=functools.partial(_strategy.reduction_bytes, 2),
+        indexed=_strategy.longest_axis,
+    ),
+    wrt=["data"],
+    saved=["arg"],
+    reference=_backward_reference,
+)
+
+
+# Under jit, so that the result that is not wanted is never computed.
+@functools.partial(jax.jit, static_argnames=("result", "smallest"))
+def _find(result: str, data: Array, index: Indexing, *, smallest: bool) -> Array:
+    if data.dtype.kind == "u":  # flipping the top bit gives signed integers in the same order
+        top = data.dtype.type(1 << (8 * data.dtype.itemsize - 1))
+        signed = (data ^ top).view(f"int{8 * data.dtype.itemsize}")
+        found = _find(result, signed, index, smallest=smallest)
+        return found if result == "arg" else found.view(data.dtype) ^ top
+    wide = _indexing.widened(data)
+    found = index.call(_extremum, dict(data=wide), smallest=smallest)[result]
+    if result == "arg" or wide.dtype == data.dtype:
+        return found
+    limits = jnp.iinfo(data.dtype)
+    return found.clip(limits.min, limits.max).astype(data.dtype)
+
+
+def segment_max(
+    data: ArrayLike,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    axis: int = 0,
+    deterministic: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """The largest value of each segment, exactly. See `segment_sum` for the arguments.
+
+    An empty segment gives -inf, or the least integer. NaN wins. The gradient goes to the first of
+    the elements that tie. Every run gives the same bits, whatever `deterministic` says.
+
+    >>> segment_max([1.0, 2.0, 4.0], [2, 0, 2], 3)
+    Array([  2., -inf,   4.], dtype=float32)
+    """
+    op = "segment_max"
+    x = _indexing.numbers(op, "data", data)
+    index = _indexing.segments(
+        op, x, segment_ids, num_segments, indices_are_sorted, axis, deterministic, implementation
+    )
+    return _find("best", x, index, smallest=False)
+
+
+def segment_min(
+    data: ArrayLike,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    axis: int = 0,
+    deterministic: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """The smallest value of each segment; inf or the greatest integer if empty. See `segment_max`.
+
+    >>> segment_min([1.0, 2.0, 4.0], [2, 0, 2], 3)
+    Array([ 2., inf,  1.], dtype=float32)
+    """
+    op = "segment_min"
+    x = _indexing.numbers(op, "data", data)
+    index = _indexing.segments(
+        op, x, segment_ids, num_segments, indices_are_sorted, axis, deterministic, implementation
+    )
+    return _find("best", x, index, smallest=True)
+
+
+def segment_argmax(
+    data: ArrayLike,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    axis: int = 0,
+    deterministic: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """Where along `axis` each segment's maximum first is, as int32; -1 if empty. See `segment_max`.
+
+    For ids with several axes, it is the flat position among them.
+
+    >>> segment_argmax([4.0, 2.0, 4.0], [2, 0, 2], 3)
+    Array([ 1, -1,  0], dtype=int32)
+    """
+    op = "segment_argmax"
+    x = _indexing.numbers(op, "data", data)
+    index = _indexing.segments(
+        op, x, segment_ids, num_segments, indices_are_sorted, axis, deterministic, implementation
+    )
+    return _find("arg", jax.lax.stop_gradient(x), index, smallest=False)
+
+
+def segment_argmin(
+    data: ArrayLike,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    axis: int = 0,
+    deterministic: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """Where along `axis` each segment's minimum first is; -1 if empty. See `segment_argmax`.
+
+    >>> segment_argmin([4.0, 2.0, 3.0], [2, 0, 2], 3)
+    Array([ 1, -1,  2], dtype=int32)
+    """
+    op = "segment_argmin"
+    x = _indexing.numbers(op, "data", data)
+    index = _indexing.segments(
+        op, x, segment_ids, num_segments, indices_are_sorted, axis, deterministic, implementation
+    )
+    return _find("arg", jax.lax.stop_gradient(x), index, smallest=True)

@@ -1,0 +1,152 @@
+"""The arguments that the scatter ops share, checked and put in the form that the kernels take."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks
+from jax_ext._core.checks import Implementation
+from jax_ext._core.kernel import Arrays
+from jax_ext.scatter._plan import Plan, check_plan
+
+Indices = ArrayLike | Sequence[Any] | Plan
+
+
+def _static(**options: Any) -> Any:
+    return dataclasses.field(metadata=dict(static=True), **options)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Indexing:
+    """Ids into an axis of length `size`, and how to run the op that uses them.
+
+    The axes before `axis` are batch axes to the kernels, so no table is ever transposed.
+    """
+
+    arrays: Arrays  # the ids, and a plan's sorted_ids and order
+    size: int = _static()
+    axis: int = _static()
+    implementation: Implementation = _static()
+    deterministic: bool = _static(default=False)
+    hinted: bool = _static(default=False)  # the caller expects the ids to be sorted
+
+    @property
+    def ids(self) -> Array:
+        return self.arrays["ids"]
+
+    def replace(self, **changes: Any) -> "Indexing":
+        return dataclasses.replace(self, **changes)
+
+    def call(self, kernel: Callable[..., Arrays], operands: Arrays, **keywords: Any) -> Arrays:
+        """Run a kernel on the operands and the ids."""
+        outer = next(iter(operands.values())).shape[: self.axis]
+        repeated = {name: jax.lax.broadcast(x, outer) for name, x in self.arrays.items()}
+        return kernel(
+            operands | repeated,
+            implementation=self.implementation,
+            batch_ndim=self.axis,
+            size=self.size,
+            planned=self.ids.size if "order" in self.arrays else 0,
+            deterministic=self.deterministic,
+            hinted=self.hinted,
+            **keywords,
+        )
+
+    def along_axis(self, x: Array, ndim: int) -> Array:
+        """`x` with its first axis at `axis`, ready to broadcast against `ndim` axes."""
+        return jnp.expand_dims(x, (*range(self.axis), *range(self.axis + x.ndim, ndim)))
+
+
+def numbers(op: str, name: str, value: Any, *, booleans: bool = False) -> Array:
+    x = checks.array(op, name, value)
+    whole = x.dtype.kind in ("iub" if booleans else "iu")
+    if not whole and x.dtype not in checks.FLOATS:
+        raise TypeError(
+            f"{op}: {name} has dtype {x.dtype}, but must be "
+            f"{'booleans, ' * booleans}integers, float16, bfloat16, float32 or float64"
+        )
+    return x
+
+
+def widened(x: Array) -> Array:
+    """The kernels reduce no integers of under 32 bits."""
+    return x.astype(jnp.int32) if x.dtype.kind in "iu" and x.dtype.itemsize < 4 else x
+
+
+def checked_axis(op: str, name: str, x: Array, axis: int, ndim: int | None = None) -> int:
+    ndim = x.ndim if ndim is None else ndim
+    if ndim == 0:
+        raise ValueError(f"{op}: {name} has shape (), but must have an axis to index")
+    return checks.static_int(op, "axis", axis, -ndim, ndim - 1) % ndim
+
+
+def indexing(
+    op: str,
+    name: str,
+    indices: Indices,
+    size: int,
+    axis: int,
+    deterministic: bool,
+    implementation: Implementation,
+) -> Indexing:
+    checks.implementation(op, implementation)
+    if size > checks.INT32_MAX:
+        raise ValueError(
+            f"{op}: {name} index an axis of {size} elements, but it must have fewer than 2**31"
+        )
+    if isinstance(indices, Plan):
+        check_plan(op, name, indices, size)
+        fields = dict(ids=indices.ids, sorted_ids=indices.sorted_ids, order=indices.order)
+    else:
+        fields = dict(ids=indices)  # type: ignore[dict-item]
+    arrays = {field: checks.indices(op, name, x) for field, x in fields.items()}
+    for field, x in arrays.items():
+        checks.shape(op, f"{name}.{field}", x, arrays["ids"].shape, "like its ids")
+    return Indexing(
+        arrays, size, axis, implementation, checks.static_bool(op, "deterministic", deterministic)
+    )
+
+
+def _segment_count(op: str, segment_ids: Indices, num_segments: int | None) -> int:
+    if num_segments is None and isinstance(segment_ids, Plan):
+        return segment_ids.num_segments
+    if num_segments is None:
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves([segment_ids])):
+            raise TypeError(
+                f"{op}: num_segments is None, but must be a static integer when segment_ids are "
+                "traced, as under jit"
+            )
+        with jax.ensure_compile_time_eval():
+            ids = np.asarray(checks.indices(op, "segment_ids", segment_ids))
+        num_segments = int(ids.max(initial=-1)) + 1
+    return checks.static_int(op, "num_segments", num_segments)
+
+
+def segments(
+    op: str,
+    data: Array,
+    segment_ids: Indices,
+    num_segments: int | None,
+    indices_are_sorted: bool,
+    axis: int,
+    deterministic: bool,
+    implementation: Implementation,
+) -> Indexing:
+    """The arguments of a segment op, whose ids match the axes of `data` from `axis` on."""
+    size = _segment_count(op, segment_ids, num_segments)
+    axis = checked_axis(op, "data", data, axis, max(data.ndim, 1))
+    index = indexing(op, "segment_ids", segment_ids, size, axis, deterministic, implementation)
+    if data.shape[axis : axis + index.ids.ndim] != index.ids.shape:
+        what = "is a Plan for" if isinstance(segment_ids, Plan) else "has"
+        raise ValueError(
+            f"{op}: segment_ids {what} shape {index.ids.shape}, but must match data, of shape "
+            f"{data.shape}, from axis {axis}"
+        )
+    return index.replace(hinted=checks.static_bool(op, "indices_are_sorted", indices_are_sorted))

@@ -1,0 +1,84 @@
+"""A sort by segment that is done once and used many times."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks
+from jax_ext._core.checks import Implementation
+from jax_ext._core.kernel import Arrays, Kernel
+from jax_ext.scatter import _strategy
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Segment ids with their sort. It goes wherever ids or indices go. Make one with `plan`.
+
+    Attributes:
+      ids: the ids, as int32.
+      sorted_ids: the same in ascending order, with `num_segments` for each that is dropped.
+      order: the flat position in `ids` of each sorted id. Equal ids keep their order.
+      num_segments: static.
+      num_rows: static; how many ids were sorted.
+    """
+
+    ids: Array
+    sorted_ids: Array
+    order: Array
+    num_segments: int = dataclasses.field(metadata=dict(static=True))
+    num_rows: int = dataclasses.field(metadata=dict(static=True))
+
+
+def kept(ids: Array, size: int) -> Array:
+    return (ids >= 0) & (ids < size)
+
+
+def sort_ids(ids: Array, size: int) -> Arrays:
+    keys = jnp.where(kept(ids, size), ids, size).ravel()
+    keys, order = jax.lax.sort_key_val(keys, jnp.arange(ids.size, dtype=jnp.int32))
+    return dict(sorted_ids=keys, order=order)
+
+
+_sort = Kernel(
+    "segment_plan",
+    lambda ids, size: dict.fromkeys(("sorted_ids", "order"), (ids.shape, jnp.int32)),
+    sort_ids,
+    workspace=lambda batch, ids, size: _strategy.sort_bytes(batch * ids.size),
+    indexed=_strategy.longest_axis,
+)
+
+
+def plan(
+    segment_ids: ArrayLike | Plan, num_segments: int, *, implementation: Implementation = None
+) -> Plan:
+    """Sort ids of any shape once, for ops that use them again and again, as on a fixed graph.
+
+    >>> edges = plan([2, 0, 2, -1], 3)
+    >>> edges.order
+    Array([1, 0, 2, 3], dtype=int32)
+    """
+    checks.implementation("plan", implementation)
+    size = checks.static_int("plan", "num_segments", num_segments)
+    if isinstance(segment_ids, Plan):
+        check_plan("plan", "segment_ids", segment_ids, size)
+        return segment_ids
+    ids = checks.indices("plan", "segment_ids", segment_ids)
+    found: dict[str, Any] = _sort(dict(ids=ids), size=size, implementation=implementation)
+    return Plan(ids, **found, num_segments=size, num_rows=ids.size)
+
+
+def check_plan(op: str, name: str, given: Plan, size: int) -> None:
+    if given.num_segments != size:
+        raise ValueError(
+            f"{op}: {name} is a Plan for {given.num_segments} segments, but must be one for {size}"
+        )
+    if given.ids.size != given.num_rows:
+        raise ValueError(
+            f"{op}: {name} is a Plan for {given.num_rows} ids, but holds shape {given.ids.shape}. "
+            "A Plan cannot be sliced, and one made under vmap must be used under vmap."
+        )

@@ -1,0 +1,235 @@
+"""Writing or adding rows into an array, in place where XLA can donate it."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks
+from jax_ext._core.checks import Implementation
+from jax_ext._core.gradients import define_jvp, define_transpose
+from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext._core.signature import Signature
+from jax_ext.scatter import _indexing, _rows, _strategy
+from jax_ext.scatter._indexing import Indexing, Indices
+from jax_ext.scatter._plan import kept, sort_ids
+from jax_ext.scatter._sum import gather_kernel, read_rows, sum_kernel
+
+
+def _like_source(source: Any, **_: Any) -> Shapes:
+    return {"table": (source.shape, source.dtype)}
+
+
+def _distinct_reference(ids: Array, size: int, **plan: Any) -> Arrays:
+    found = plan if "order" in plan else sort_ids(ids, size)
+    keys = found["sorted_ids"]
+    last = kept(keys, size) & (keys != jnp.append(keys, size)[1:])
+    return dict(distinct=jnp.empty_like(ids).at[found["order"]].set(jnp.where(last, keys, -1)))
+
+
+def _write_reference(source: Array, ids: Array, data: Array | int = 0, **_: Any) -> Arrays:
+    return dict(table=source.at[ids].set(data, **_rows.DROP))
+
+
+def _add_reference(source: Array, data: Array, ids: Array, size: int, **_: Any) -> Arrays:
+    if source.dtype.itemsize != 2:
+        return dict(table=source.at[ids].add(data, **_rows.DROP))
+    # Sum in float32, with one accumulator for each distinct id rather than for each table row.
+    targets, slots = jnp.unique(ids, return_inverse=True, size=ids.size, fill_value=-1)
+    sums = _rows.total(data, slots, ids.size) + _rows.for_sums(_rows.take(source, targets))
+    return _write_reference(source, targets, sums.astype(source.dtype))
+
+
+_distinct = Kernel(
+    "spread_distinct",
+    lambda ids, **_: {"distinct": (ids.shape, ids.dtype)},
+    _distinct_reference,
+    strategy=_strategy.in_order,
+    workspace=lambda strategy, batch, ids, **_: _strategy.run_bytes(strategy, batch * ids.size, 0),
+    indexed=_strategy.longest_axis,
+)
+# Its ids must be distinct. Without data, it writes zeros.
+_write = Kernel(
+    "spread",
+    _like_source,
+    _write_reference,
+    aliases={"source": "table"},
+    indexed=_strategy.longest_axis,
+)
+_add = Kernel(
+    "spread_add",
+    _like_source,
+    _add_reference,
+    aliases={"source": "table"},
+    strategy=_strategy.for_sum,
+    workspace=functools.partial(_strategy.reduction_bytes, 1),
+    indexed=_strategy.longest_axis,
+)
+
+
+def _index_arrays(operands: Arrays) -> Arrays:
+    return {name: x for name, x in operands.items() if name not in ("source", "data")}
+
+
+def _on_table(kernel: Kernel, sig: Signature, operands: Arrays, **given: Array) -> Arrays:
+    """Run gather or segment sum with the ids of a spread."""
+    return kernel(given | _index_arrays(operands), **(sig.options | dict(row_ndim=1)))
+
+
+@define_jvp(_write)
+def _write_jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+    if "source" not in tangents:
+        return _on_table(sum_kernel, sig, operands, **tangents)
+    return _write(tangents | _index_arrays(operands), **sig.options)
+
+
+@define_transpose(_write)
+def _write_transpose(sig: Signature, operands: Arrays, linear: Any, cotangents: Arrays) -> Arrays:
+    untouched = _write(dict(source=cotangents["table"]) | _index_arrays(operands), **sig.options)
+    return dict(source=untouched["table"], **_on_table(gather_kernel, sig, operands, **cotangents))
+
+
+@define_jvp(_add)
+def _add_jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+    if "source" not in tangents:
+        return _on_table(sum_kernel, sig, operands, **tangents)
+    if "data" not in tangents:
+        return dict(table=tangents["source"])
+    return _add(operands | tangents, **sig.options)
+
+
+@define_transpose(_add)
+def _add_transpose(sig: Signature, operands: Arrays, linear: Any, cotangents: Arrays) -> Arrays:
+    return dict(source=cotangents["table"], **_on_table(gather_kernel, sig, operands, **cotangents))
+
+
+def _expand_runs(index: Indexing, run_length: int) -> Indexing:
+    """One flat id for each element of each run. A run whose start is out of range is dropped."""
+    if run_length == 1:
+        return index.replace(arrays={name: x.ravel() for name, x in index.arrays.items()})
+    starts, steps = index.ids.reshape(index.ids.size, 1), jnp.arange(run_length, dtype=jnp.int32)
+    inside = kept(starts, index.size) & (steps < index.size - starts)
+    return index.replace(arrays=dict(ids=jnp.where(inside, starts + steps, -1).ravel()))
+
+
+def _check_collection(op: str, source: Array, collection: Array, axis: int) -> None:
+    wanted = [*source.shape[:axis], "N", *source.shape[axis + 1 :]]
+    why = f"to go into source, of shape {source.shape}, along axis {axis}"
+    checks.shape(op, "collection", collection, wanted, why)
+
+
+def _rows_in_order(op: str, source: Array, collection: Array, index: Indexing, count: int) -> Array:
+    """The first `count` slices of a collection, which may have the shape that `gather` gives."""
+    before, after = source.shape[: index.axis], source.shape[index.axis + 1 :]
+    if collection.shape == (*before, *index.ids.shape, *after):
+        collection = collection.reshape(*before, index.ids.size, *after)
+    _check_collection(op, source, collection, index.axis)
+    if collection.shape[index.axis] < count:
+        raise ValueError(
+            f"{op}: collection has shape {collection.shape}, but source_indices of shape "
+            f"{index.ids.shape} and run_length need {count} elements along axis {index.axis}"
+        )
+    return jax.lax.slice_in_dim(collection, 0, count, axis=index.axis)
+
+
+def _prepare(
+    op: str,
+    source: ArrayLike,
+    collection: ArrayLike,
+    source_indices: Indices,
+    collection_indices: Indices | None,
+    axis: int,
+    run_length: int,
+    deterministic: bool,
+    implementation: Implementation,
+) -> tuple[Array, Array, Indexing, Array | None]:
+    """The table, a row for each flat id, those ids, and which rows came from the collection."""
+    table = _indexing.numbers(op, "source", source, booleans=op == "spread")
+    rows = _indexing.numbers(op, "collection", collection, booleans=True)
+    dtype = jnp.result_type(table, rows)
+    table, rows = table.astype(dtype), rows.astype(dtype)
+    axis = _indexing.checked_axis(op, "source", table, axis)
+    run_length = checks.static_int(op, "run_length", run_length)
+    options = axis, deterministic, implementation
+    starts = _indexing.indexing(op, "source_indices", source_indices, table.shape[axis], *options)
+    targets = _expand_runs(starts, run_length)
+    if collection_indices is None:
+        return table, _rows_in_order(op, table, rows, starts, targets.ids.size), targets, None
+
+    _check_collection(op, table, rows, axis)
+    name = "collection_indices"
+    origins = _indexing.indexing(op, name, collection_indices, rows.shape[axis], *options)
+    checks.shape(op, name, origins.ids, starts.ids.shape, "like source_indices")
+    origins = _expand_runs(origins, run_length)
+    return table, read_rows(rows, origins), targets, kept(origins.ids, origins.size)
+
+
+def spread(
+    source: ArrayLike,
+    collection: ArrayLike,
+    source_indices: Indices,
+    collection_indices: Indices | None = None,
+    *,
+    axis: int = 0,
+    run_length: int = 1,
+    deterministic: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """`source` with slices of `collection` written into it, exactly.
+
+    Along `axis`, and for each `k < run_length`:
+    `source[source_indices[i] + k] = collection[collection_indices[i] + k]`.
+    Where several land on one place the last `i` wins, and only it gets a gradient. A pair with an
+    index out of range is dropped, and a run is cut at the end of either array.
+
+    Args:
+      source: is updated in place when XLA can donate it.
+      collection: matches `source` off `axis`. The two dtypes promote as in jnp.
+      source_indices: of any shape, or a `Plan`.
+      collection_indices: of the same shape; `i * run_length` by default.
+      axis: of both arrays.
+      run_length: static.
+      deterministic: makes the kernels give the same bits on every run, for gradients too.
+      implementation: "cuda", "jnp", or None for the best that the platform has.
+
+    >>> spread([0, 0, 0, 0], [7, 8, 9], [3, 1, 3])
+    Array([0, 8, 0, 9], dtype=int32)
+    """
+    arrays = source, collection, source_indices, collection_indices
+    table, rows, targets, real = _prepare(
+        "spread", *arrays, axis, run_length, deterministic, implementation
+    )
+    if real is not None:
+        targets = targets.replace(arrays=dict(ids=jnp.where(real, targets.ids, -1)))
+    distinct = targets.replace(axis=0).call(_distinct, dict(ids=targets.ids))["distinct"]
+    targets = targets.replace(arrays=dict(ids=distinct))
+    return targets.call(_write, dict(source=table, data=rows))["table"]
+
+
+def spread_add(
+    source: ArrayLike,
+    collection: ArrayLike,
+    source_indices: Indices,
+    collection_indices: Indices | None = None,
+    *,
+    axis: int = 0,
+    run_length: int = 1,
+    deterministic: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """`source` with slices of `collection` added to it. The arguments are those of `spread`.
+
+    Slices that land on one place all count. Floats accumulate in at least float32.
+
+    >>> spread_add([1, 1, 1, 1], [7, 8, 9], [3, 1, 3])
+    Array([ 1,  9,  1, 17], dtype=int32)
+    """
+    arrays = source, collection, source_indices, collection_indices
+    table, rows, targets, _ = _prepare(
+        "spread_add", *arrays, axis, run_length, deterministic, implementation
+    )
+    operands = dict(source=_indexing.widened(table), data=_indexing.widened(rows))
+    return targets.call(_add, operands)["table"].astype(table.dtype)

@@ -1,0 +1,81 @@
+"""How a reduction runs on the GPU, and the workspace that this takes.
+
+"atomics"  rows stay where they are; hot table rows are combined in shared memory
+"walk"     rows stay where they are; runs of one id are summed in registers, then added atomically
+"sort"     row numbers are sorted by id, and each run is reduced in registers
+"plan"     the same, with the sort already done
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jax_ext._core import workspace
+
+_NARROW = 32  # up to this width, a row's atomics cost less than sorting it
+_NARROW_WITH_PLAN = 16  # and up to this one, less than reading it out of order
+_FEW_VALUES = 2**24  # the atomics for this many take as long as starting a sort
+_FEWEST_TILE_ROWS = 256  # in cuda/scatter/runs.cuh
+
+
+def width(data: Any, ids: Any) -> int:
+    return data.size // ids.size
+
+
+def in_order(ids: Any, planned: int, **_: Any) -> str:
+    """A plan is of use only while its rows are whole: not cut by sharding, nor joined by vmap."""
+    return "plan" if planned == ids.size else "sort"
+
+
+def _atomics_suit(batch: int, data: Any, ids: Any, size: int, planned: int, **_: Any) -> bool:
+    rows, columns = batch * ids.size, width(data, ids)
+    # In half precision they need a float32 table, which must cost less than a sort would.
+    if data.dtype.itemsize == 2 and batch * size * columns > _FEW_VALUES // 2 + 12 * rows:
+        return False
+    if planned == ids.size:
+        return columns <= _NARROW_WITH_PLAN
+    return columns <= _NARROW or rows * columns <= _FEW_VALUES
+
+
+def for_sum(deterministic: bool, hinted: bool, **call: Any) -> str:
+    data, ids, ordered = call["data"], call["ids"], in_order(**call)
+    rounds = jnp.issubdtype(data.dtype, jnp.floating)
+    onto_halves = "source" in call and data.dtype.itemsize == 2
+    if (deterministic and rounds) or onto_halves:
+        return ordered
+    if hinted and ordered == "sort" and width(data, ids) > _NARROW and call["size"] <= ids.size:
+        return "walk"
+    return "atomics" if _atomics_suit(**call) else ordered
+
+
+def for_extremum(outputs: tuple[str, ...], **call: Any) -> str:
+    return "atomics" if "arg" not in outputs and _atomics_suit(**call) else in_order(**call)
+
+
+def sort_bytes(rows: int) -> int:
+    """What `sort_rows` borrows."""
+    return workspace.pieces(4 * rows, 4 * rows, workspace.sort_bytes(rows))
+
+
+def run_bytes(strategy: str, rows: int, state_bytes: int) -> int:
+    """What `find_runs` and `reduce_runs` take. The carries reuse the memory of the sort."""
+    tiles = rows // _FEWEST_TILE_ROWS + 1
+    carries = workspace.pieces(4 * tiles, tiles * state_bytes, tiles * state_bytes)
+    if strategy == "plan":
+        return carries
+    return workspace.pieces(4 * rows, 4 * rows) + max(sort_bytes(rows), carries)
+
+
+def reduction_bytes(
+    accumulators: int, strategy: str, batch: int, data: Any, ids: Any, size: int, **attrs: Any
+) -> int:
+    """The workspace of a reduction that keeps so many accumulators for each column."""
+    columns, item_bytes = width(data, ids), data.dtype.itemsize
+    if strategy in ("sort", "plan"):
+        return run_bytes(strategy, batch * ids.size, accumulators * columns * max(4, item_bytes))
+    rounded = item_bytes == 2 and not attrs.get("unrounded")
+    return workspace.pieces(4 * batch * size * columns) if rounded else 0
+
+
+def longest_axis(ids: Any, size: int, **_: Any) -> int:
+    return max(ids.size, size)

@@ -1,0 +1,161 @@
+"""Gather and segment sum, which are each other's transposes, and the segment mean."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks
+from jax_ext._core.checks import Implementation
+from jax_ext._core.gradients import define_jvp, define_transpose
+from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext._core.signature import Signature
+from jax_ext.scatter import _indexing, _rows, _strategy
+from jax_ext.scatter._indexing import Indexing, Indices
+
+
+def _sum_shapes(data: Any, ids: Any, size: int, unrounded: bool = False, **_: Any) -> Shapes:
+    dtype = checks.accumulator(data.dtype) if unrounded else data.dtype
+    return {"table": (_rows.table_shape(data, ids, size), dtype)}
+
+
+gather_kernel = Kernel(
+    "gather",
+    lambda table, ids, **_: {"data": ((*ids.shape, *table.shape[1:]), table.dtype)},
+    lambda table, ids, **_: {"data": _rows.take(table, ids)},
+    tables=["table"],
+    indexed=_strategy.longest_axis,
+)
+sum_kernel = Kernel(
+    "segment_sum",
+    _sum_shapes,
+    lambda data, ids, size, **_: {"table": _rows.total(data, ids, size)},
+    tables=["table"],
+    strategy=_strategy.for_sum,
+    workspace=functools.partial(_strategy.reduction_bytes, 1),
+    indexed=_strategy.longest_axis,
+)
+
+
+@define_jvp(gather_kernel)
+def _gather_jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+    return gather_kernel(operands | tangents, **sig.options)
+
+
+@define_transpose(gather_kernel)
+def _gather_transpose(sig: Signature, operands: Arrays, linear: Any, cotangents: Arrays) -> Arrays:
+    return sum_kernel(cotangents | operands, **sig.options)
+
+
+@define_jvp(sum_kernel)
+def _sum_jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+    return sum_kernel(operands | tangents, **sig.options)
+
+
+@define_transpose(sum_kernel)
+def _sum_transpose(sig: Signature, operands: Arrays, linear: Any, cotangents: Arrays) -> Arrays:
+    table = cotangents["table"].astype(linear["data"].dtype)
+    return gather_kernel(operands | dict(table=table), **(sig.options | dict(unrounded=False)))
+
+
+def read_rows(table: Array, index: Indexing) -> Array:
+    return index.call(gather_kernel, dict(table=table), row_ndim=index.ids.ndim)["data"]
+
+
+def sum_rows(data: Array, index: Indexing, unrounded: bool = False) -> Array:
+    """`unrounded` leaves the sums of half-precision data in float32."""
+    options = dict(row_ndim=index.ids.ndim, unrounded=unrounded)
+    return index.call(sum_kernel, dict(data=data), **options)["table"]
+
+
+def gather(
+    source: ArrayLike,
+    indices: Indices,
+    *,
+    axis: int = 0,
+    deterministic: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """The slices of `source` at `indices` along `axis`. An index out of range gives zeros.
+
+    The axes of `indices`, which may be a `Plan`, replace `axis`. The gradient is a `segment_sum`:
+    it accumulates in at least float32, and `deterministic` makes its bits the same on every run.
+
+    >>> gather([10.0, 20.0, 30.0], [[2, 0], [-1, 2]])
+    Array([[30., 10.],
+           [ 0., 30.]], dtype=float32)
+    """
+    table = _indexing.numbers("gather", "source", source, booleans=True)
+    axis = _indexing.checked_axis("gather", "source", table, axis)
+    index = _indexing.indexing(
+        "gather", "indices", indices, table.shape[axis], axis, deterministic, implementation
+    )
+    return read_rows(table, index)
+
+
+def segment_sum(
+    data: ArrayLike,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    axis: int = 0,
+    deterministic: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """The sum of each segment of `data`; 0 for an empty one.
+
+    Floats accumulate in at least float32 and are rounded once. Integers wrap around.
+
+    Args:
+      data: floats or integers, `[N, ...]` for the default axis.
+      segment_ids: `[N]`, or a `Plan`. Ids with several axes match those of `data` from `axis` on.
+        A row whose id is negative or too large is dropped.
+      num_segments: static. It defaults to the plan's, or outside `jit` to the largest id plus one.
+      indices_are_sorted: a hint. A false one costs time, never correctness.
+      unique_indices: a hint that no strategy needs, accepted as in `jax.ops`.
+      axis: the axis of `data` that the result has `num_segments` in place of.
+      deterministic: makes the kernels give the same bits on every run, for gradients too.
+      implementation: "cuda", "jnp", or None for the best that the platform has.
+
+    >>> segment_sum([1.0, 2.0, 4.0, 8.0], [2, 0, 2, -1], 3)
+    Array([2., 0., 5.], dtype=float32)
+    """
+    op = "segment_sum"
+    x = _indexing.numbers(op, "data", data)
+    index = _indexing.segments(
+        op, x, segment_ids, num_segments, indices_are_sorted, axis, deterministic, implementation
+    )
+    return sum_rows(_indexing.widened(x), index).astype(x.dtype)
+
+
+def segment_mean(
+    data: ArrayLike,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    axis: int = 0,
+    deterministic: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """The mean of each segment of float `data`; 0 for an empty one. See `segment_sum`.
+
+    The division happens before rounding, so a sum too large for float16 does no harm.
+
+    >>> segment_mean([1.0, 2.0, 4.0], [2, 0, 2], 3)
+    Array([2. , 0. , 2.5], dtype=float32)
+    """
+    op = "segment_mean"
+    (x,) = checks.floats(op, data=data)
+    index = _indexing.segments(
+        op, x, segment_ids, num_segments, indices_are_sorted, axis, deterministic, implementation
+    )
+    sums = sum_rows(x, index, unrounded=True)
+    counts = sum_rows(jnp.ones_like(index.ids), index.replace(axis=0))
+    divisors = index.along_axis(jnp.maximum(counts, 1), sums.ndim).astype(sums.dtype)
+    return (sums / divisors).astype(x.dtype)

@@ -1,0 +1,137 @@
+"""Every kernel and strategy on ragged sizes that span several tiles, against NumPy."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_ext import scatter
+from tests.scatter import oracles
+from tests.scatter.patterns import PATTERNS, as_if_large, draw_ids
+from tests.support import TOLERANCE, assert_close, precision_of
+
+pytestmark = pytest.mark.gpu
+CUDA = dict(implementation="cuda")
+
+
+def check_reduction(name, rows, width, size, dtype, *, planned=False, **options):
+    """A batch of two, under every pattern of ids."""
+
+    def reduce(data, ids):
+        ids = scatter.plan(ids, size, **CUDA) if planned else ids
+        return getattr(scatter, f"segment_{name}")(data, ids, size, **options, **CUDA)
+
+    rng, run = np.random.default_rng(0), jax.jit(jax.vmap(reduce))
+    data = (rng.normal(size=(2, rows, width)) * 3).astype(jnp.dtype(dtype))
+    for pattern in PATTERNS:
+        ids = draw_ids(rng, pattern, 2 * rows, size).reshape(2, rows)
+        expected = np.stack([oracles.segment(name, *x, size) for x in zip(data, ids, strict=True)])
+        with precision_of(dtype):
+            assert_close(run(data, ids), expected, 2 * TOLERANCE.get(dtype, 0))
+
+
+@pytest.mark.hostile
+@pytest.mark.parametrize(
+    ("name", "rows", "width", "size", "dtype", "options"),
+    [
+        ("sum", 9001, 1, 7, "int32", {}),
+        ("sum", 6007, 4, 900, "float32", {}),
+        ("mean", 2003, 3, 30, "float16", {}),
+        ("sum", 301, 67, 11, "bfloat16", {}),
+        ("sum", 701, 40, 13, "bfloat16", dict(indices_are_sorted=True)),
+        ("sum", 4001, 3, 50, "float64", dict(deterministic=True)),
+        ("sum", 1103, 132, 9, "float32", dict(planned=True)),
+        ("max", 3001, 3, 40, "float32", {}),
+        ("min", 3001, 2, 40, "bfloat16", {}),
+        ("argmin", 1201, 20, 9, "bfloat16", {}),
+        ("logsumexp", 5003, 1, 9, "float32", {}),
+        ("softmax", 1201, 12, 9, "float16", dict(planned=True)),
+    ],
+)
+def test_reductions(name, rows, width, size, dtype, options):
+    check_reduction(name, rows, width, size, dtype, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("sum", "float16"), ("mean", "bfloat16"), ("min", "int64"), ("max", "int32")],
+)
+def test_wide_rows_are_sorted(name, dtype):
+    with as_if_large():
+        check_reduction(name, 900, 40, 17, dtype)
+
+
+@pytest.mark.hostile
+@pytest.mark.parametrize("name", ["max", "logsumexp"])
+def test_gradients(name):
+    rng = np.random.default_rng(1)
+    data, ids = rng.normal(size=(777, 5)).astype("f4"), draw_ids(rng, "hostile", 777, 9)
+    total = lambda x: getattr(scatter, f"segment_{name}")(x, ids, 9, **CUDA).sum()
+    if name == "max":
+        expected = oracles.gather(oracles.segment("argmax", data, ids, 9) + 1, ids)
+        expected = expected == np.arange(1, 778)[:, None]
+    else:
+        expected = oracles.segment("softmax", data, ids, 9)
+    assert_close(jax.jit(jax.grad(total))(data), expected)
+
+
+@pytest.mark.hostile
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [(3, "int8"), (5, "bfloat16"), (259, "float32"), (2, "int32"), (12, "float32")],
+)
+def test_copies(width, dtype):
+    rng = np.random.default_rng(2)
+    source, rows = (rng.integers(-4, 5, (n, width)).astype(jnp.dtype(dtype)) for n in (97, 301))
+    targets, origins = draw_ids(rng, "hostile", 333, 97), draw_ids(rng, "hostile", 333, 301)
+    for op in (scatter.spread, scatter.spread_add):
+        found = jax.jit(functools.partial(op, run_length=2, **CUDA))(source, rows, targets, origins)
+        add = op is scatter.spread_add
+        assert_close(found, oracles.spread(source, rows, targets, origins, 0, 2, add), 0)
+
+
+@pytest.mark.hostile
+def test_a_corrupt_plan_stays_within_its_buffers():
+    rng = np.random.default_rng(3)
+    ids, sorted_ids, order = (draw_ids(rng, "hostile", 3001, n) for n in (3, 3, 3001))
+    corrupt = scatter.Plan(ids, sorted_ids, order, 3, 3001)
+    sums = scatter.segment_sum(np.ones((3001, 20), "f4"), corrupt, **CUDA)
+    assert ((sums >= 0) & (sums <= 3001)).all()
+
+
+@pytest.mark.parametrize("width", [1, 128])
+def test_deterministic_gives_the_same_bits(width):
+    rng = np.random.default_rng(4)
+    data = jax.random.normal(jax.random.key(0), (100_000, width))
+    ids, options = draw_ids(rng, "zipf", len(data), 1000), dict(deterministic=True, **CUDA)
+
+    def chain(data):
+        means = scatter.segment_mean(
+            data * scatter.segment_softmax(data, ids, 1000, **options), ids, 1000, **options
+        )
+        table = scatter.spread_add(means, data, ids, **options)
+        return (scatter.gather(table, ids, **options) * data).sum(-1)[0] + (table**2).sum(), table
+
+    run = jax.jit(jax.grad(chain, has_aux=True))
+    assert len({b"".join(np.asarray(x).tobytes() for x in run(data)) for _ in range(20)}) == 1
+
+
+@pytest.mark.large
+def test_more_than_2_to_the_31_elements():
+    rows, width, size = 2**24 + 5, 128, 1000
+    ids = jnp.arange(rows) % size
+    table = (jnp.arange(size)[:, None] + jnp.arange(width)).astype(jnp.bfloat16)
+    data = scatter.gather(table, ids, **CUDA)
+    np.testing.assert_array_equal(data[-5:], table[ids[-5:]])
+    data = jax.jit(functools.partial(scatter.spread, **CUDA), donate_argnums=0)(
+        data, jnp.full((1, width), 2**24, jnp.bfloat16), jnp.array([rows - 1])
+    )
+    last = (rows - 1) % size
+    expected = np.bincount(ids)[:, None] * np.asarray(table, np.float64)
+    expected[last] += 2**24 - np.asarray(table[last], np.float64)
+    for hint in (False, True):
+        sums = scatter.segment_sum(data, ids, size, hint, **CUDA)
+        np.testing.assert_allclose(np.asarray(sums, np.float64), expected, rtol=2**-7)
+    assert (scatter.segment_argmax(data, ids, size, **CUDA)[last] == rows - 1).all()
