@@ -49,8 +49,9 @@ struct CopyIn {
   }
 };
 
-// The ids are distinct. The operand `source` shares its buffer with `table`.
+// The ids are distinct.
 void spread(Call& call) {
+  start_from_source(call);
   const Ids ids = read_ids(call);
   const Tensor table = call.output("table");
   const int64_t row_bytes = table.bytes() / ids.keys();

@@ -40,6 +40,14 @@ inline Ids read_ids(const Call& call, std::string_view name = "ids") {
           static_cast<int32_t>(call.integer("size"))};
 }
 
+// `table` shares the buffer of `source`, except that XLA forgets this when it shards a call.
+inline void start_from_source(const Call& call) {
+  const Tensor source = call.input("source"), table = call.output("table");
+  if (source.data == table.data) return;
+  check(cudaMemcpyAsync(table.data, source.data, table.bytes(), cudaMemcpyDeviceToDevice,
+                        call.stream));
+}
+
 // A row is cut into pieces, one vector each. A group of `lanes` threads holds a slab of adjacent
 // pieces of one row. A block holds `groups` of them, and covers one slab of one tile of rows.
 struct Layout {

@@ -100,8 +100,10 @@ void add_rows(Call& call, bool onto_table) {
 void segment_sum(Call& call) { add_rows(call, false); }
 JAX_EXT_HANDLER(segment_sum);
 
-// The operand `source` shares its buffer with `table`.
-void spread_add(Call& call) { add_rows(call, true); }
+void spread_add(Call& call) {
+  start_from_source(call);
+  add_rows(call, true);
+}
 JAX_EXT_HANDLER(spread_add);
 
 }  // namespace

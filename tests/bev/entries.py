@@ -71,7 +71,7 @@ ENTRIES = [
     ),
     Entry(
         "voxel_unpool",
-        lambda rng: dict(pooled=rng.normal(size=(2, 2, 3, 4, 4)), cells=draw_cells(rng, (2, 20))),
+        lambda rng: dict(pooled=rng.normal(size=(3, 2, 3, 4, 4)), cells=draw_cells(rng, (3, 20))),
         lambda **x: bev.voxel_unpool(**x, grid=GRID, collapse_z=False, deterministic=True),
         lambda **x: oracles.voxel_unpool(**x, grid=GRID, collapse_z=False),
         ["segment_sum", "gather"],

@@ -53,8 +53,8 @@ def segment_entry(name, kernels, width, *, planned=False, **options):
 def spread_entry(name, kernels):
     def inputs(rng):
         return dict(
-            source=rng.normal(size=(2, SIZE)),
-            collection=rng.normal(size=(2, SIZE)),
+            source=rng.normal(size=(3, SIZE)),
+            collection=rng.normal(size=(3, SIZE)),
             targets=draw_ids(rng, 7),
             origins=draw_ids(rng, 7),
         )
