@@ -1,0 +1,1 @@
+"""Packed-pixel arithmetic, pyramids and blending beside plain JAX and OpenCV."""

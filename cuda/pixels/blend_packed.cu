@@ -1,0 +1,133 @@
+// Multi-band blending of "rgba" frames, through pyramids of eight bytes a pixel.
+
+#include "pixels/blend.cuh"
+
+namespace jax_ext {
+namespace {
+
+// Colours are filtered as floats between 1024 and 2048, with black at kBlack. They share an
+// exponent there, so the top of the mantissa is a fixed-point number, and moving two bytes converts
+// it. Blended levels overshoot 0..255, and have room for 384 more on either side.
+constexpr float kLowest = 1024, kBlack = kLowest + 384, kHighest = 2047;
+
+// Weights fade up to 256-fold with each level away from a mask, and only their ratios count, so
+// they are stored as floats. This scale leaves the top two bits of their exponents clear.
+constexpr float kWeightScale = 0x1p-71f;
+
+// A float near this holds an integer in its low bits. That is quicker than a conversion.
+constexpr float kIntegers = 1 << 23;
+
+// Bytes of `word`, picked by the two low digits of `selector` (4 gives 0), as a number plus `base`.
+__device__ float bytes_as_float(uint32_t word, int selector, float base = 0) {
+  return __uint_as_float(__byte_perm(word, __float_as_uint(kIntegers), 0x7400 + selector)) -
+         (kIntegers - base);
+}
+
+// Four 16-bit fields: R, G and B in steps of 1/32, then the weight with six bits of exponent and
+// ten of mantissa. A pixel that is not solid is all zeros.
+struct Compact {
+  using Real = float;
+  using Pixel = Vec<uint32_t, 2>;
+
+  static __device__ Pixel encode(const Sample<float>& sample) {
+    const auto rounded = [&](int c) { return __float_as_uint(sample.color[c] + 1.0f / 64); };
+    const uint32_t weight = (__float_as_uint(sample.weight) << 3) + 0x8000;
+    const Pixel pixel = {__byte_perm(rounded(0), rounded(1), 0x6521),
+                         __byte_perm(rounded(2), weight, 0x7621)};
+    return sample.solid ? pixel : Pixel{};
+  }
+
+  static __device__ Sample<float> decode(const Pixel& pixel) {
+    const auto field = [](uint32_t word, int selector) {
+      return __uint_as_float(__byte_perm(word, __float_as_uint(kLowest), selector));
+    };
+    const Color<float> color = {field(pixel[0], 0x7104), field(pixel[0], 0x7324),
+                                field(pixel[1], 0x7104)};
+    return {color, __uint_as_float((pixel[1] & 0xffff0000u) >> 3), pixel[0] != 0};
+  }
+
+  static __device__ Pixel encode_blended(Color<float> color) {
+#pragma unroll
+    for (int c = 0; c < 3; ++c) color[c] = fminf(fmaxf(color[c], kLowest), kHighest);
+    return encode({color, 0, true});
+  }
+};
+
+// `kAligned`: the width is a multiple of kRun, so that a run of pixels or masks is one load.
+template <bool kAligned>
+struct PackedFrames {
+  static constexpr int kRun = 4;
+  struct Run {
+    Vec<uint32_t, kRun> pixels;
+    uint32_t masks;
+  };
+
+  Stack<uint32_t> images;
+  Stack<uint8_t> masks;
+  int count;
+  unsigned frames_per_mask;
+
+  __host__ __device__ Extent extent() const { return images.extent; }
+
+  __device__ Run load(int frame, int k, int y, const Columns<kRun>& columns) const {
+    Run run = {images.load<kAligned>(frame * count + k, y, columns), 0};
+    const int rig = static_cast<unsigned>(frame) / frames_per_mask;
+    const uint8_t* from = masks.row(rig * count + k, y);
+#pragma unroll
+    for (int i = 0; i < (kAligned ? 1 : kRun); ++i) {
+      if (!extent().has_row(y) || columns.at[i] < 0) continue;
+      const uint8_t* mask = from + columns.at[i];
+      run.masks |= kAligned ? *reinterpret_cast<const uint32_t*>(mask) : uint32_t{*mask} << 8 * i;
+    }
+    return run;
+  }
+
+  static __device__ Sample<float> sample(const Run& run, int i) {
+    const uint32_t pixel = run.pixels[i];
+    const bool solid = Rgba::solid(pixel);
+    const auto channel = [&](int c) { return bytes_as_float(pixel, 0x40 + c, kBlack); };
+    const float weight = static_cast<uint8_t>(run.masks >> 8 * i);
+    return {{channel(0), channel(1), channel(2)}, solid ? weight : 0, solid};
+  }
+
+  static __device__ Channels<uint32_t, 3> widen(const Run& run, int i) {
+    const auto color = jax_ext::widen(run.pixels[i]);
+    return {color[0], color[1],
+            Rgba::solid(run.pixels[i]) ? __byte_perm(run.masks, 0, 0x4440 + i) : 0};
+  }
+
+  static __device__ Totals<float> unpack(const Channels<uint32_t, 3>& sums) {
+    const float count = bytes_as_float(sums[1], 0x32), base = kBlack * count;
+    return {bytes_as_float(sums[0], 0x10) + base, bytes_as_float(sums[1], 0x10) + base,
+            bytes_as_float(sums[0], 0x32) + base, sums[2] * kWeightScale, count};
+  }
+};
+
+struct PackedResult {
+  using Pixel = uint32_t;
+  Stack<Pixel> frames;
+
+  static __device__ Pixel encode(const Color<float>& color, bool covered) {
+    const auto level = [&](int c) {
+      return __float_as_uint(255 * __saturatef(color[c] * (1.0f / 255) - kBlack / 255) + kIntegers);
+    };
+    const uint32_t red_green = __byte_perm(level(0), level(1), 0x40);
+    return covered ? __byte_perm(red_green, level(2), 0x410) | 255u << 24 : 0;
+  }
+};
+
+void blend_packed(Call& call) {
+  const Tensor images = call.input("images");
+  dispatch_bool(images.dim(-1) % 4 == 0, [&](auto aligned) {
+    const PackedFrames<aligned> frames = {
+        stack_of<uint32_t>(images), stack_of<uint8_t>(call.input("masks")),
+        static_cast<int>(images.dim(-3)), static_cast<unsigned>(call.rows())};
+    const PackedResult result = {stack_of<uint32_t>(call.output("blended"))};
+    Blender<Compact>{call}.blend(frames, call.integer("levels"), result);
+  });
+}
+
+JAX_EXT_HANDLER(blend_packed);
+
+}  // namespace
+}  // namespace jax_ext

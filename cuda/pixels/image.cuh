@@ -1,0 +1,122 @@
+// Stacks of images in device memory, and how threads share them out.
+#pragma once
+
+#include "common/dtypes.cuh"
+#include "common/launch.cuh"
+
+namespace jax_ext {
+
+struct Extent {
+  int height, width;
+
+  int64_t pixels() const { return static_cast<int64_t>(height) * width; }
+  __host__ __device__ Extent halved() const { return {(height + 1) / 2, (width + 1) / 2}; }
+  __device__ bool has_row(int y) const {
+    return static_cast<unsigned>(y) < static_cast<unsigned>(height);
+  }
+};
+
+// The size of the images in `tensor`, whose rows run along `width_axis`.
+inline Extent extent_of(const Tensor& tensor, int width_axis = -1) {
+  return {static_cast<int>(tensor.dim(width_axis - 1)), static_cast<int>(tensor.dim(width_axis))};
+}
+
+// `x` on a ring of `size` places.
+__device__ inline int wrapped(int x, int size) {
+  if (x >= 0 && x < size) return x;
+  x %= size;
+  return x < 0 ? x + size : x;
+}
+
+// Where N neighbouring columns are stored. Those beyond an edge that does not wrap are negative.
+template <int N>
+struct Columns {
+  int at[N];
+
+  __device__ Columns(int first, int width, bool wrap) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      at[i] = wrap ? wrapped(first + i, width) : first + i < width ? first + i : -1;
+    }
+  }
+};
+
+// Images of one size that lie back to back.
+template <typename Pixel>
+struct Stack {
+  Pixel* data;
+  Extent extent;
+
+  // Rows are counted in 32 bits, and so are the bytes of one: the offset is a single wide product.
+  __device__ Pixel* row(int image, int y) const {
+    const uint32_t line = image * extent.height + y, pitch = extent.width * sizeof(Pixel);
+    return reinterpret_cast<Pixel*>(reinterpret_cast<char*>(data) + uint64_t{line} * pitch);
+  }
+
+  // Pixels outside the image have all bits 0, which no format takes for solid. `kAligned` promises
+  // that N divides both the width and the first column.
+  template <bool kAligned = false, int N>
+  __device__ Vec<Pixel, N> load(int image, int y, const Columns<N>& columns) const {
+    const Pixel* from = row(image, y);
+    Vec<Pixel, N> run = {};
+    if constexpr (kAligned) {
+      if (extent.has_row(y) && columns.at[0] >= 0) run = load_vec<N>(from + columns.at[0]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (extent.has_row(y) && columns.at[i] >= 0) run[i] = from[columns.at[i]];
+      }
+    }
+    return run;
+  }
+
+  // Leaves out what lies below or to the right of the image. N must divide `x`.
+  template <int N>
+  __device__ void store(int image, int y, int x, const Vec<Pixel, N>& run) const {
+    if (y >= extent.height || x >= extent.width) return;
+    Pixel* to = row(image, y) + x;
+    if (extent.width % N == 0) return store_vec(to, run);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (x + i < extent.width) to[i] = run[i];
+    }
+  }
+};
+
+template <typename Pixel>
+Stack<Pixel> stack_of(const Tensor& tensor, int width_axis = -1) {
+  return {tensor.as<Pixel>(), extent_of(tensor, width_axis)};
+}
+
+template <typename Pixel>
+Stack<Pixel> take_stack(Workspace& workspace, int64_t images, Extent extent) {
+  return {workspace.take<Pixel>(images * extent.pixels()), extent};
+}
+
+struct Place {
+  int image, y, x;
+};
+
+// Gives each thread a patch of kHeight x kWidth pixels, and each warp a row of patches.
+template <int kHeight, int kWidth>
+struct Patches {
+  static constexpr int kWarps = 4;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  unsigned across, down;
+
+  explicit Patches(Extent extent)
+      : across(ceil_div(extent.width, kWarpSize * kWidth)),
+        down(ceil_div(extent.height, kWarps * kHeight)) {}
+
+  Grid grid(int64_t images) const { return {blocks_for(images * across * down, 1), kThreads}; }
+
+  // The top left corner of this thread's patch, which may lie outside the image.
+  __device__ Place mine() const {
+    const unsigned line = blockIdx.x / across;
+    const int y = (line % down * kWarps + threadIdx.x / kWarpSize) * kHeight;
+    const int x = (blockIdx.x % across * kWarpSize + lane_id()) * kWidth;
+    return {static_cast<int>(line / down), y, x};
+  }
+};
+
+}  // namespace jax_ext

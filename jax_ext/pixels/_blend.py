@@ -1,0 +1,196 @@
+"""Multi-band blending of packed or float images."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks, workspace
+from jax_ext._core.checks import Implementation
+from jax_ext._core.gradients import Differentiable
+from jax_ext._core.kernel import Arrays, Kernel
+from jax_ext.pixels import _checks
+from jax_ext.pixels._filter import DOUBLED_TOTAL, HALVED_TOTAL, double, halve, level_shapes
+from jax_ext.pixels._formats import decode, encode
+
+
+def _shares(weights: Array) -> tuple[Array, Array]:
+    """Weights `[K, 1, H, W]` that total 1, or 0 where no image covers, and where one does."""
+    total = lax.stop_gradient(weights).sum(0)
+    covered = ~(total < jnp.finfo(total.dtype).tiny)
+    # Far from a mask the total is so small that its square, which a quotient's gradient needs,
+    # would underflow. A constant factor changes no share, and brings the total to 1.
+    scaled = jnp.where(covered, weights, 0) / jnp.where(covered, total, 1)
+    return scaled / jnp.where(covered, scaled.sum(0), 1), covered
+
+
+def _blend_level(
+    colors: Array, weights: Array, solid: Array, levels: int, wrap: bool
+) -> tuple[Array, Array]:
+    """The blend `[3, H, W]` of planes `[K, 3 or 1, H, W]`, which are 0 where not solid.
+
+    Each image is corrected by how far its coarser level is from their blend. That equals mixing
+    the bands and collapsing them, since the shares total 1.
+    """
+    if levels > 0:
+        sums = halve(jnp.concatenate([colors, weights, solid], 1), wrap) / HALVED_TOTAL
+        coverage = lax.stop_gradient(sums[:, 4:])
+        coarse = sums[:, :3] / jnp.where(coverage > 0, coverage, 1)
+        coarse_solid = (coverage > 0).astype(solid.dtype)
+        blended, _ = _blend_level(coarse, sums[:, 3:4], coarse_solid, levels - 1, wrap)
+        colors += double(blended - coarse, colors.shape, "edge", wrap) / DOUBLED_TOTAL
+    shares, covered = _shares(weights)
+    return jnp.where(covered, (shares * colors).sum(0), 0), covered
+
+
+def _blend_planes(planes: Array, masks: Array, levels: int, wrap: bool) -> Array:
+    """`[K, 4, H, W]` and `[K, H, W]` to `[4, H, W]`, whose alpha is 0 or 1."""
+    if planes.size == 0:
+        return planes.sum(0)
+    solid, masks = planes[:, 3:] > 0, masks[:, None]
+    colors, weights = jnp.where(solid, planes[:, :3], 0), jnp.where(solid & ~(masks < 0), masks, 0)
+    blended, covered = _blend_level(colors, weights, solid.astype(planes.dtype), levels, wrap)
+    return jnp.concatenate([blended, covered.astype(planes.dtype)])
+
+
+def _float_reference(images: Array, masks: Array, levels: int, wrap: bool) -> Arrays:
+    real = checks.accumulator(images.dtype)
+    planes = _blend_planes(
+        jnp.moveaxis(images, -1, 1).astype(real), masks.astype(real), levels, wrap
+    )
+    return {"blended": jnp.moveaxis(planes, 0, -1)}
+
+
+def _packed_reference(images: Array, masks: Array, levels: int, wrap: bool) -> Arrays:
+    def one_frame(frame: Array) -> Array:
+        planes = jnp.stack(decode(frame, "rgba"), 1).astype(np.float32)
+        blended = _blend_planes(planes, masks.astype(np.float32), levels, wrap)
+        r, g, b, covered = jnp.round(blended).astype(np.int32)
+        return encode([r, g, b, 255 * covered], "rgba")
+
+    return {"blended": jax.vmap(one_frame)(images)}
+
+
+def _level_bytes(frames: int, masks: Any, levels: int, *each: int) -> list[int]:
+    """The sizes of arrays with `each` bytes for a pixel, at every level but the first."""
+    shapes = level_shapes(masks.shape[1:], levels)[1:]
+    return [frames * math.prod(shape) * size for shape in shapes for size in each]
+
+
+def _packed_workspace(batch: int, images: Any, masks: Any, levels: int, **_: Any) -> int:
+    frames, count = batch * images.shape[0], masks.shape[0]
+    return workspace.pieces(*_level_bytes(frames, masks, levels, 8 * count, 8))
+
+
+def _float_workspace(batch: int, masks: Any, levels: int, **_: Any) -> int:
+    quad = 4 * checks.accumulator(masks.dtype).itemsize
+    return workspace.pieces(*_level_bytes(batch, masks, levels, quad * masks.shape[0], quad))
+
+
+def _backward_workspace(batch: int, masks: Any, levels: int, **_: Any) -> int:
+    count, height, width = masks.shape
+    real = checks.accumulator(masks.dtype).itemsize
+    pyramid, coverage, shares = 4 * real * count, real * count, 4 * real
+    coarser = _level_bytes(batch, masks, levels, pyramid, pyramid, coverage, shares)
+    return workspace.pieces(batch * height * width * shares, *coarser)
+
+
+# The masks are a table, so that the frames of a video share one copy of them.
+_packed = Kernel(
+    "blend_packed",
+    lambda images, masks, **_: {"blended": ((images.shape[0], *masks.shape[1:]), np.uint32)},
+    _packed_reference,
+    tables={"masks"},
+    workspace=_packed_workspace,
+    indexed=lambda images, **_: math.prod(images.shape[:3]),
+)
+_float = Differentiable(
+    Kernel(
+        "blend_float",
+        lambda images, **_: {"blended": (images.shape[1:], images.dtype)},
+        _float_reference,
+        workspace=_float_workspace,
+        indexed=lambda images, **_: math.prod(images.shape[:2]),
+    ),
+    wrt=("images", "masks"),
+    workspace=_backward_workspace,
+)
+
+
+def _operands(images: Any, masks: Any) -> tuple[Array, Array]:
+    images = _checks.unconverted("blend", "images", images)
+    masks = _checks.unconverted("blend", "masks", masks)
+    if images.dtype == np.uint32:
+        checks.shape("blend", "images", images, ("K", "H", "W"), "for packed pixels")
+        if masks.dtype != np.uint8:
+            raise TypeError(
+                f"blend: masks has dtype {masks.dtype}, but must be uint8 for packed images"
+            )
+    elif jnp.issubdtype(images.dtype, jnp.floating):
+        checks.shape("blend", "images", images, ("K", "H", "W", 4), "for float pixels")
+        if not jnp.issubdtype(masks.dtype, jnp.floating):
+            raise TypeError(
+                f"blend: masks has dtype {masks.dtype}, but must be float for float images"
+            )
+        images, masks = checks.floats("blend", images=images, masks=masks)
+    else:
+        raise TypeError(
+            f"blend: images has dtype {images.dtype}, but must be uint32 pixels [K, H, W] "
+            "(see pack) or floats [K, H, W, 4]"
+        )
+    checks.shape("blend", "masks", masks, images.shape[:3], "to match images")
+    _checks.sides("blend", "images", masks.shape)
+    return jnp.asarray(images), jnp.asarray(masks)
+
+
+def blend(
+    images: ArrayLike,
+    masks: ArrayLike,
+    *,
+    levels: int = 5,
+    wrap: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """Blend `K` aligned images band by band: detail over short distances, brightness over long.
+
+    An image's weight is its mask where it is solid (alpha above 0), and 0 elsewhere. The weights
+    are blurred and normalised at each level, so neither their scale nor the images' order matters,
+    rounding aside. Each path gives the same bits on every run.
+
+    Args:
+      images: uint32 `"rgba"` pixels `[K, H, W]`, or floats `[K, H, W, 4]` from 0 to 1.
+      masks: `[K, H, W]`, uint8 for packed images and float for float ones. Negative counts as 0.
+      levels: how many times the images are halved. A seam fades over about `2**(levels + 1)`
+        pixels; 0 gives the weighted mean.
+      wrap: whether the left and right edges meet, as in a 360-degree panorama.
+      implementation: `"cuda"`, `"jnp"`, or None for the kernels on a GPU and jnp elsewhere.
+
+    Returns:
+      `"rgba"` pixels `[H, W]`, or floats `[H, W, 4]`. They are opaque where any image has weight,
+      and 0 elsewhere. Packed colours are rounded and clamped, and the paths agree within one level.
+      Float colours are summed in at least float32, are not clamped, and have gradients to the
+      images' colours and to the masks.
+
+    >>> import numpy as np
+    >>> from jax_ext import pixels
+    >>> images = pixels.pack([[[[100, 0, 0, 255]] * 8], [[[200, 0, 0, 255]] * 8]], "rgba")
+    >>> masks = np.uint8([[[255] * 4 + [0] * 4], [[0] * 4 + [255] * 4]])
+    >>> pixels.unpack(pixels.blend(images, masks, levels=1), "rgba")[0, :, 0].tolist()
+    [101, 103, 113, 138, 165, 184, 196, 200]
+    """
+    images, masks = _operands(images, masks)
+    checks.implementation("blend", implementation)
+    # Once a level is a single pixel, more levels change nothing.
+    useful = max(max(masks.shape[1:]) - 1, 0).bit_length()
+    levels = min(checks.static_int("blend", "levels", levels), useful)
+    kernel = _packed if images.dtype == np.uint32 else _float
+    return kernel(
+        {"images": images, "masks": masks},
+        implementation=implementation,
+        levels=levels,
+        wrap=checks.static_bool("blend", "wrap", wrap),
+    )["blended"]
