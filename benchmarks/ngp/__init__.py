@@ -1,0 +1,1 @@
+"""Marching, the hash encoding, proposal sampling and a whole Instant-NGP step."""

@@ -1,0 +1,41 @@
+"""Radiance fields: marching, encoding, compositing and losses along dense or packed rays."""
+
+from jax_ext.rays._accumulate import accumulate
+from jax_ext.rays._box import intersect_box
+from jax_ext.rays._distortion import distortion_loss
+from jax_ext.rays._hash import hash_encode
+from jax_ext.rays._importance import importance_sample
+from jax_ext.rays._interlevel import interlevel_loss
+from jax_ext.rays._march import march
+from jax_ext.rays._occupancy import OccupancyGrid
+from jax_ext.rays._packing import Packing
+from jax_ext.rays._render import (
+    Rendering,
+    render,
+    render_alpha,
+    weights_from_alpha,
+    weights_from_density,
+)
+from jax_ext.rays._samples import Samples, compact
+from jax_ext.rays._scan import cumprod, cumsum
+
+__all__ = [
+    "OccupancyGrid",
+    "Packing",
+    "Rendering",
+    "Samples",
+    "accumulate",
+    "compact",
+    "cumprod",
+    "cumsum",
+    "distortion_loss",
+    "hash_encode",
+    "importance_sample",
+    "interlevel_loss",
+    "intersect_box",
+    "march",
+    "render",
+    "render_alpha",
+    "weights_from_alpha",
+    "weights_from_density",
+]

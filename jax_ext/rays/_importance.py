@@ -1,0 +1,88 @@
+"""Drawing new intervals where a ray's weights are large."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks, workspace
+from jax_ext._core.checks import Implementation
+from jax_ext._core.kernel import Arrays, Kernel
+from jax_ext.rays._histograms import check_histogram, count_up_to
+
+_MOST_SHARED_BINS = 1024  # as in cuda/rays/importance_sample.cu
+
+
+def _reference(edges: Array, weights: Array, num_samples: int, offset: Any = 0.5) -> Arrays:
+    dtype = checks.accumulator(weights.dtype)
+    edges, weights = edges.astype(dtype), jnp.maximum(weights.astype(dtype), 0)
+    if num_samples == 1:
+        return dict(new_edges=jnp.stack([edges[0], edges[-1]]))
+    sums = jnp.cumulative_sum(jnp.where(weights.sum() == 0, 1, weights), include_initial=True)
+    # Staying below the total keeps the last quantile out of any empty bins at the end.
+    shares = (jnp.arange(num_samples, dtype=dtype) + offset) / num_samples
+    targets = jnp.minimum(shares, 1 - jnp.finfo(dtype).eps) * sums[-1]
+    bins = count_up_to(sums[1:-1], targets)
+    within = (targets - sums[bins]) / (sums[bins + 1] - sums[bins])
+    quantiles = edges[bins] + within * (edges[bins + 1] - edges[bins])
+    half_gaps = jnp.diff(quantiles) / 2
+    first = jnp.maximum(quantiles[:1] - half_gaps[:1], edges[0])
+    last = jnp.minimum(quantiles[-1:] + half_gaps[-1:], edges[-1])
+    return dict(new_edges=jnp.concatenate([first, quantiles[:-1] + half_gaps, last]))
+
+
+def _workspace(batch: int, weights: Any, **_: Any) -> int:
+    size = batch * weights.size * checks.accumulator(weights.dtype).itemsize
+    return workspace.pieces(size) if weights.size > _MOST_SHARED_BINS else 0
+
+
+_importance_sample = Kernel(
+    "importance_sample",
+    lambda edges, num_samples, **_: dict(new_edges=((num_samples + 1,), edges.dtype)),
+    _reference,
+    workspace=_workspace,
+)
+
+
+def importance_sample(
+    edges: ArrayLike,
+    weights: ArrayLike,
+    num_samples: int,
+    *,
+    key: Array | None = None,
+    implementation: Implementation = None,
+) -> Array:
+    """The edges of `num_samples` intervals that each hold about the same share of the weights.
+
+    It takes the quantiles `(k + b) / num_samples` of the weights, each spread evenly over its
+    interval. The new edges lie midway between them. The two outer ones are mirrored and clamped to
+    the old range; a single interval is that whole range. Negative weights count as 0, and all-zero
+    weights as equal. It computes in at least float32, and stops gradients.
+
+    Args:
+      edges: `[..., S + 1]`, ascending.
+      weights: `[..., S]`. They need not sum to 1.
+      num_samples: static.
+      key: draws one `b` from 0 to 1 for each ray. Without it, `b` is 0.5.
+
+    Returns:
+      `[..., num_samples + 1]`.
+
+    >>> print(importance_sample([0.0, 1, 2, 3], [0.0, 1, 0], 4))
+    [1.   1.25 1.5  1.75 2.  ]
+    """
+    op = "importance_sample"
+    edges, weights = jax.lax.stop_gradient(checks.floats(op, edges=edges, weights=weights))
+    check_histogram(op, "", edges, weights)
+    checks.static_int(op, "the number of weights of a ray", weights.shape[-1], 1)
+    num_samples = checks.static_int(op, "num_samples", num_samples, 1, checks.INT32_MAX - 32)
+    dtype = checks.accumulator(weights.dtype)
+    offset = None if key is None else jax.random.uniform(key, weights.shape[:-1], dtype)
+    return _importance_sample(
+        dict(edges=edges, weights=weights, offset=offset),
+        batch_ndim=weights.ndim - 1,
+        implementation=implementation,
+        num_samples=num_samples,
+    )["new_edges"]

@@ -1,0 +1,179 @@
+"""Marching rays through an occupancy grid."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks, workspace
+from jax_ext._core.checks import Implementation, OnOverflow
+from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext.rays._box import crossing
+from jax_ext.rays._march_reference import reference
+from jax_ext.rays._occupancy import OccupancyGrid, scalar
+from jax_ext.rays._packing import Packing
+from jax_ext.rays._samples import Samples
+
+_MOST_STEPS = 2**23  # beyond it, float32 cannot hold a step's index and a half
+_BRICK, _GROUP = 8, 512  # as in cuda/rays/march*
+
+
+def _shapes(steps: Any, origins: Any, capacity: int, **_: Any) -> Shapes:
+    each_sample, each_point = (len(steps), capacity), (len(steps), capacity, 3)
+    return dict(
+        starts=(steps.shape, np.int32),
+        counts=(steps.shape, np.int32),
+        fits=(steps.shape, bool),
+        dropped=((len(steps),), np.int32),
+        ts=(each_sample, origins.dtype),
+        deltas=(each_sample, origins.dtype),
+        ray_ids=(each_sample, np.int32),
+        valid=(each_sample, bool),
+        positions=(each_point, origins.dtype),
+        sample_directions=(each_point, origins.dtype),
+    )
+
+
+def _workspace(batch: int, mask: Any, steps: Any, **_: Any) -> int:
+    bricks = len(mask) * math.prod(-(-size // _BRICK) for size in mask.shape[1:])
+    groups = len(steps) * -(-steps.shape[1] // _GROUP)
+    return workspace.pieces(batch * bricks, batch * groups * 8)
+
+
+# A row is a whole march, so that the marches of a vmap share one mask.
+_march = Kernel(
+    "march",
+    _shapes,
+    reference,
+    tables=["mask"],
+    optional=["ts", "deltas", "ray_ids", "valid", "positions", "sample_directions"],
+    workspace=_workspace,
+    indexed=lambda steps, **_: steps.size,
+)
+
+
+@functools.partial(jax.jit, static_argnames=["levels", "max_steps"])
+def _course(
+    origins: Array,
+    directions: Array,
+    lower: Array,
+    upper: Array,
+    near: Array,
+    far: Array,
+    step_size: Array,
+    cone_angle: Array | None,
+    key: Array | None,
+    levels: int,
+    max_steps: int,
+) -> tuple[Arrays, Array]:
+    """The kernel's operands, and which rays `max_steps` cuts short.
+
+    A ray takes `steps` steps from `start`. The first `even_steps` are `step_size` wide, and each
+    later one is `1 + cone_angle` times as far out as the one before. Deciding this here, for both
+    paths, leaves them nothing to disagree on but the cell that a step falls in.
+    """
+    centre, half = (lower + upper) / 2, (upper - lower) / 2
+    margin = half * (2.0 ** (levels - 1) - 1)
+    enters, leaves = crossing(origins, directions, lower - margin, upper + margin)
+    start, end = jnp.maximum(near, enters), jnp.minimum(far, leaves)
+    if key is not None:
+        width = step_size if cone_angle is None else jnp.maximum(step_size, start * cone_angle)
+        start += jax.random.uniform(key, start.shape, start.dtype) * width
+    steps = jnp.floor((end - start) / step_size + 0.5)
+    course = dict(origins=origins, directions=directions, start=start, step_size=step_size)
+    if cone_angle is not None:
+        even = jnp.ceil((step_size / cone_angle - start) / step_size).clip(0, _MOST_STEPS + 1)
+        first_middle = (start + even * step_size) * (1 + cone_angle / 2)
+        growing = jnp.floor(jnp.log(end / first_middle) / jnp.log1p(cone_angle)) + 1
+        steps = jnp.where(steps <= even, steps, even + jnp.fmax(growing, 0))
+        course |= dict(even_steps=even, cone_angle=cone_angle)
+    steps = jnp.where((start <= end) & jnp.isfinite(start), steps, 0)
+    return course | dict(
+        steps=jnp.fmax(steps, 0).clip(max=max_steps).astype(np.int32),
+        grid_origins=(origins - centre) / half,
+        grid_directions=directions / half,
+        centre=centre,
+    ), steps > max_steps
+
+
+def march(
+    origins: ArrayLike,
+    directions: ArrayLike,
+    grid: OccupancyGrid,
+    *,
+    step_size: ArrayLike,
+    capacity: int,
+    near: ArrayLike = 0.0,
+    far: ArrayLike = math.inf,
+    cone_angle: ArrayLike = 0.0,
+    max_steps: int = 65536,
+    key: Array | None = None,
+    on_overflow: OnOverflow = "warn",
+    implementation: Implementation = None,
+) -> Samples:
+    """The steps of rays `origin + t * direction` whose midpoints lie in occupied cells.
+
+    Steps start at `max(near, entry into the grid's outermost box)`, and go on while their midpoints
+    are in that closed box and not beyond `far`. A step that starts at `t` is
+    `max(step_size, t * cone_angle)` wide. Each is computed from its index, so no error builds up.
+    A ray whose direction is zero, or that holds NaN or inf, has no samples.
+
+    Samples are packed in ray order, the same on every run. They are float32, or float64 for
+    float64 rays, and carry no gradient.
+
+    Args:
+      origins, directions: `[R, 3]`. Directions are not normalised: `t` is in their units.
+      capacity: static; the length of the buffers. Overflow cuts the last rays.
+      near, far: single numbers or `[R]`.
+      max_steps: static; the most steps of one ray, empty ones included, up to 2**23. A ray that
+        it cuts is not `complete`.
+      key: shifts each ray's steps by one random share of its first step.
+      on_overflow: "warn" warns outside `jit` and is an error under `checkify`; or "ignore".
+
+    >>> grid = OccupancyGrid.from_mask(np.array([[[True, False, True]]]), 0, 3)
+    >>> samples = march([[1.0, 1, -1]], [[0.0, 0, 1]], grid, step_size=0.5, capacity=5)
+    >>> print(samples.ts, samples.ray_ids)
+    [1.25 1.75 3.25 3.75 0.  ] [ 0  0  0  0 -1]
+    """
+    op = "march"
+    if not isinstance(grid, OccupancyGrid):
+        raise TypeError(f"{op}: grid is a {type(grid).__name__}, but must be an OccupancyGrid")
+    checks.shape(op, "grid.lower", grid.lower, [3], "(use vmap for a batch of grids)")
+    origins, directions = checks.floats(op, origins=origins, directions=directions)
+    checks.shape(op, "origins", origins, ["R", 3])
+    checks.shape(op, "directions", directions, origins.shape, "like origins")
+    capacity = checks.static_int(op, "capacity", capacity)
+    max_steps = min(checks.static_int(op, "max_steps", max_steps), _MOST_STEPS)
+    near, far = checks.array(op, "near", near), checks.array(op, "far", far)
+    for name, x in dict(near=near, far=far).items():
+        if x.ndim:
+            checks.shape(op, name, x, origins.shape[:1], "or a single number")
+    step_size = scalar(op, "step_size", step_size)
+    cone = scalar(op, "cone_angle", cone_angle, zero_allowed=True)
+    widens = isinstance(cone_angle, jax.core.Tracer) or float(cone_angle) > 0  # type: ignore
+
+    dtype = checks.accumulator(origins.dtype)
+    reals = [origins, directions, grid.lower, grid.upper, near, far, step_size]
+    reals = jax.tree.map(
+        lambda x: jax.lax.stop_gradient(jnp.asarray(x, dtype)), [*reals, cone if widens else None]
+    )
+    course, cut = _course(*reals, key, grid.levels, max_steps)
+    mask = jnp.reshape(grid.mask, (grid.levels, *grid.resolution))
+    found = _march(course | dict(mask=mask), capacity=capacity, implementation=implementation)
+    checks.overflow(op, "samples", found["dropped"], capacity, on_overflow)
+    return Samples(
+        ts=found["ts"],
+        deltas=found["deltas"],
+        ray_ids=found["ray_ids"],
+        valid=found["valid"],
+        positions=found["positions"],
+        directions=found["sample_directions"],
+        packing=Packing(found["starts"], found["counts"]),
+        complete=found["fits"] & ~cut,
+        dropped=found["dropped"],
+    )

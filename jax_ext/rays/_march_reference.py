@@ -1,0 +1,132 @@
+"""Marching in jnp: what runs where there is no CUDA.
+
+The steps of all rays are cut into runs of 32, and a loop tests a block of runs at a time, so time
+follows the steps really taken and memory follows the capacity. Each run that keeps a step leaves a
+note, with a bit for each step, at the place of its first sample. The samples then read the notes.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ext._core import checks, sharding
+from jax_ext._core.kernel import Arrays
+
+RUN = 32
+_RUNS_PER_RAY = 4  # in one turn of the loop
+_MOST_RUNS = 2**13
+
+
+def reference(mask: Array, capacity: int, **courses: Array) -> Arrays:
+    """The `march` kernel. All operands but the mask start with an axis of marches."""
+    one = functools.partial(_march, jnp.asarray(mask), capacity)
+    if len(courses["steps"]) == 1:  # a loop under vmap copies its buffers in every turn
+        return jax.tree.map(lambda y: y[None], one({name: x[0] for name, x in courses.items()}))
+    return jax.vmap(one)(courses)
+
+
+def _step(course: Arrays, rays: Array, index: Array) -> tuple[Array, Array]:
+    """The midpoints and widths of numbered steps."""
+    start, size = course["start"][rays], course["step_size"]
+    k = index.astype(start.dtype)
+    middle = start + (k + 0.5) * size
+    if "even_steps" not in course:
+        return middle, jnp.broadcast_to(size, middle.shape)
+    even, cone = course["even_steps"][rays], course["cone_angle"]
+    edge = (start + even * size) * jnp.exp((k - even) * jnp.log1p(cone))
+    return jnp.where(k < even, middle, edge * (1 + cone / 2)), jnp.where(
+        k < even, size, edge * cone
+    )
+
+
+def _occupied(mask: Array, point: list[Array]) -> Array:
+    """The mask at points whose coordinates run from -1 to 1 across level 0."""
+    reach = functools.reduce(jnp.maximum, map(jnp.abs, point))
+    cell: Any = 0
+    shrink: Any = 1.0
+    for level in range(len(mask) - 1):
+        beyond = reach > 2.0**level
+        cell, shrink = cell + beyond.astype(np.int32), jnp.where(beyond, shrink / 2, shrink)
+    for x, size in zip(point, mask.shape[1:], strict=True):
+        index = (x * shrink * (size / 2) + size / 2).clip(0, size).astype(np.int32)
+        cell = cell * size + jnp.minimum(index, size - 1)
+    return mask.ravel().at[cell].get(mode="clip", wrap_negative_indices=False)
+
+
+def _notes(mask: Array, capacity: int, course: Arrays) -> tuple[Array, Array]:
+    """Each ray's full count, and `[capacity, 3]` notes: ray, first step, and bits of a run."""
+    steps = course["steps"]
+    runs = -(-steps // RUN)
+    ends = jnp.cumsum(runs, dtype=np.int32)
+    block, lanes = min(_RUNS_PER_RAY * len(steps), _MOST_RUNS), np.arange(RUN, dtype=np.int32)
+
+    def test_block(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        done, stored, counts, notes = state
+        run = done + jnp.arange(block, dtype=np.int32)
+        ray = jnp.searchsorted(ends[:-1], run, side="right").astype(np.int32)
+        first = (run - (ends - runs)[ray]) * RUN
+        rays, index = ray[:, None], first[:, None] + lanes
+        t, _ = _step(course, rays, index)
+        origins, directions = course["grid_origins"], course["grid_directions"]
+        point = [origins[rays, axis] + t * directions[rays, axis] for axis in range(3)]
+        kept = _occupied(mask, point) & (index < steps[rays])
+        bits = jnp.where(kept, np.int32(1) << lanes, 0).sum(1, dtype=np.int32)
+        found = lax.population_count(bits)
+        before = jnp.cumsum(found, dtype=np.int32) - found
+        place = jnp.where(found > 0, stored + jnp.minimum(before, capacity - stored), capacity)
+        notes = notes.at[place].set(jnp.stack([ray, first, bits], 1), mode="drop")
+        stored += jnp.minimum(found.sum(dtype=np.int32), capacity - stored)
+        return done + block, stored, counts.at[ray].add(found), notes
+
+    zeros = (jnp.zeros(shape, np.int32) for shape in [(), (), steps.shape, (capacity, 3)])
+    start = tuple(sharding.vary_like(x, steps) for x in zeros)
+    return lax.while_loop(lambda state: state[0] < ends[-1], test_block, start)[2:]  # type: ignore
+
+
+def _nth_set_bit(bits: Array, n: Array) -> Array:
+    place = jnp.zeros_like(n)
+    for width in (16, 8, 4, 2, 1):
+        below = lax.population_count(bits & ((1 << (place + width)) - 1))
+        place = jnp.where(below <= n, place + width, place)
+    return place
+
+
+def _march(mask: Array, capacity: int, course: Arrays) -> Arrays:
+    ray_count = len(course["steps"])
+    if ray_count == 0:  # the gathers below need a ray to read
+        course = {
+            n: jnp.zeros((1, *x.shape[1:]), x.dtype) if x.shape[:1] == (0,) else x
+            for n, x in course.items()
+        }
+    full_counts, notes = _notes(mask, capacity, course)
+    saturating_sum = lambda a, b: a + jnp.minimum(b, checks.INT32_MAX - a)
+    full_ends = lax.associative_scan(saturating_sum, full_counts)
+    ends = jnp.minimum(full_ends, capacity)
+    counts = jnp.diff(ends, prepend=np.int32(0))
+
+    slot = jnp.arange(capacity, dtype=np.int32)
+    valid = slot < ends[-1]
+    slot = jnp.where(valid, slot, 0)  # padding repeats the first sample
+    noted = lax.cummax(jnp.where(notes[:, 2] != 0, slot, 0))[slot]
+    ray, first, bits = notes[noted].T
+    ts, deltas = _step(course, ray, first + _nth_set_bit(bits, slot - noted))
+    directions = course["directions"][ray]
+    positions = course["origins"][ray] + ts[:, None] * directions
+    return dict(
+        starts=(ends - counts)[:ray_count],
+        counts=counts[:ray_count],
+        fits=(counts == full_counts)[:ray_count],
+        dropped=jnp.where(
+            full_ends[-1] == checks.INT32_MAX, full_ends[-1], full_ends[-1] - ends[-1]
+        ),
+        ts=jnp.where(valid, ts, 0),
+        deltas=jnp.where(valid, deltas, 0),
+        ray_ids=jnp.where(valid, ray, -1),
+        valid=valid,
+        positions=jnp.where(ends[-1] > 0, positions, course["centre"]),
+        sample_directions=jnp.where(ends[-1] > 0, directions, np.array([0, 0, 1], ts.dtype)),
+    )

@@ -1,0 +1,185 @@
+"""The grid that tells `march` where space is empty."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks
+from jax_ext.rays._box import corner
+
+MOST_LEVELS = 32
+_UNSEEN = -1.0  # the estimate of a cell that no update has visited
+
+
+def scalar(op: str, name: str, value: Any, *, zero_allowed: bool = False) -> Array:
+    """A finite positive number, which may be traced."""
+    x = checks.array(op, name, value)
+    checks.shape(op, name, x, [], "(a single number)")
+    if not isinstance(value, jax.core.Tracer):
+        number = float(value)
+        if not (0 < number < math.inf or (zero_allowed and number == 0)):
+            wanted = "at least 0" if zero_allowed else "above 0"
+            raise ValueError(f"{op}: {name} is {number}, but must be finite and {wanted}")
+    return x
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OccupancyGrid:
+    """Which cells of a box may hold matter. Make one with `create` or `from_mask`.
+
+    Level `l` covers the box scaled by `2**l` about its centre, with as many cells as level 0.
+    A point belongs to the finest level that holds it.
+
+    Attributes:
+      mask: bool `[levels, X, Y, Z]`, or `[X, Y, Z]` if `from_mask` was given that.
+      estimates: float32, like `mask`: the running `density * step_size` of each cell, and -1 until
+        `update` first visits it.
+      lower, upper: `[3]`, the corners of level 0.
+
+    >>> grid = OccupancyGrid.create(-1, 1, resolution=4)
+    >>> floor = lambda points: 100.0 * (points[:, 2] < -0.5)
+    >>> grid = grid.update(jax.random.key(0), floor, step_size=0.01)
+    >>> print(grid.mask[0, 0, 0])
+    [ True False False False]
+    """
+
+    mask: Array
+    estimates: Array
+    lower: Array
+    upper: Array
+
+    @classmethod
+    def create(
+        cls,
+        lower: ArrayLike,
+        upper: ArrayLike,
+        resolution: int | Sequence[int] = 128,
+        levels: int = 1,
+    ) -> "OccupancyGrid":
+        """A grid with every cell occupied. Each of the first three is one number or three."""
+        op = "OccupancyGrid.create"
+        sizes = [resolution] * 3 if np.ndim(resolution) == 0 else list(np.asarray(resolution))
+        if len(sizes) != 3:
+            raise ValueError(f"{op}: resolution is {resolution}, but must be one integer or three")
+        shape = [checks.static_int(op, "resolution", size, 1) for size in sizes]
+        shape.insert(0, checks.static_int(op, "levels", levels, 1, MOST_LEVELS))
+        _check_cells(op, shape)
+        return cls._unseen(op, jnp.ones(shape, bool), lower, upper)
+
+    @classmethod
+    def from_mask(cls, mask: ArrayLike, lower: ArrayLike, upper: ArrayLike) -> "OccupancyGrid":
+        """A grid with the given cells occupied: bool `[X, Y, Z]` or `[levels, X, Y, Z]`."""
+        op = "OccupancyGrid.from_mask"
+        cells = checks.array(op, "mask", mask)
+        if cells.dtype != bool:
+            raise TypeError(f"{op}: mask has dtype {cells.dtype}, but must be bool")
+        if cells.ndim != 3:
+            checks.shape(op, "mask", cells, ["levels", "X", "Y", "Z"], "or [X, Y, Z]")
+            checks.static_int(op, "the number of levels", len(cells), 1, MOST_LEVELS)
+        _check_cells(op, cells.shape)
+        return cls._unseen(op, cells, lower, upper)
+
+    @classmethod
+    def _unseen(cls, op: str, mask: Array, lower: Any, upper: Any) -> "OccupancyGrid":
+        low, high = corner(op, "lower", lower), corner(op, "upper", upper)
+        checks.shape(op, "lower", low, [3])
+        checks.shape(op, "upper", high, [3])
+        dtype = checks.accumulator(jnp.result_type(low, high, float))
+        low, high = low.astype(dtype), high.astype(dtype)
+        sound = (low < high) & jnp.isfinite(high - low)
+        checks.refuse_if(~sound, f"{op}: lower must be below upper on every axis, and both finite")
+        return cls(mask, jnp.full_like(mask, _UNSEEN, np.float32), low, high)
+
+    @property
+    def levels(self) -> int:
+        return 1 if self.mask.ndim == 3 else self.mask.shape[-4]
+
+    @property
+    def resolution(self) -> tuple[int, ...]:
+        """`(X, Y, Z)`."""
+        return self.mask.shape[-3:]
+
+    def update(
+        self,
+        key: Array,
+        density_fn: Callable[[Array], Array],
+        *,
+        step_size: ArrayLike,
+        threshold: ArrayLike = 0.01,
+        decay: ArrayLike = 0.95,
+        fraction: float = 1.0,
+    ) -> "OccupancyGrid":
+        """A new grid, after one look at the density at a random point of each cell.
+
+        A visited cell's estimate becomes `max(decay * old, density * step_size)`, with a NaN
+        density taken as 0. A cell is occupied above `min(threshold, mean estimate)`. One that no
+        update has visited yet stays as it was. No gradient flows through this.
+
+        Args:
+          density_fn: from world positions `[M, 3]` to densities `[M]`; called once.
+          fraction: static; the share of the cells to visit, which are drawn anew for each key.
+        """
+        op = "OccupancyGrid.update"
+        step_size = scalar(op, "step_size", step_size)
+        threshold = scalar(op, "threshold", threshold, zero_allowed=True)
+        decay = scalar(op, "decay", decay, zero_allowed=True)
+        if not 0 < (fraction := checks.static_float(op, "fraction", fraction)) <= 1:
+            raise ValueError(f"{op}: fraction is {fraction}, but must be above 0 and at most 1")
+
+        cell_key, point_key = jax.random.split(key)
+        estimates, count = self.estimates.ravel(), math.ceil(fraction * self.mask.size)
+        everywhere = count == estimates.size
+        cells = jnp.arange(count) if everywhere else _distinct(cell_key, count, estimates.size)
+        density = checks.array(
+            op, "density_fn's result", density_fn(self._points(point_key, cells))
+        )
+        if density.shape != (count, 1):
+            checks.shape(op, "density_fn's result", density, [count], "(one for each position)")
+        found = jnp.nan_to_num((density.ravel().astype(np.float32) * step_size).astype(np.float32))
+        old = estimates if everywhere else estimates[cells]
+        new = jnp.maximum(decay * old, found).clip(0).astype(np.float32)
+        estimates = new if everywhere else estimates.at[cells].set(new, unique_indices=True)
+
+        estimates = jax.lax.stop_gradient(estimates).reshape(self.mask.shape)
+        seen = estimates >= 0
+        mask = jnp.where(
+            seen, estimates > jnp.minimum(threshold, estimates.mean(where=seen)), self.mask
+        )
+        return dataclasses.replace(self, mask=mask, estimates=estimates)
+
+    def _points(self, key: Array, cells: Array) -> Array:
+        """A random world position in each of the numbered cells."""
+        level, *index = jnp.unravel_index(cells, (self.levels, *self.resolution))
+        dtype = self.lower.dtype
+        within = jax.random.uniform(key, (len(cells), 3), dtype)
+        unit = (jnp.stack(index, -1) + within) / np.array(self.resolution, dtype) - 0.5
+        scale = jnp.asarray(2.0 ** np.arange(self.levels), dtype)[level, None]
+        return (self.lower + self.upper) / 2 + unit * scale * (self.upper - self.lower)
+
+
+def _check_cells(op: str, shape: Sequence[int]) -> None:
+    if not 0 < math.prod(shape) <= checks.INT32_MAX:
+        raise ValueError(
+            f"{op}: the grid has shape {tuple(shape)}, but must have from 1 to 2**31 - 1 cells"
+        )
+
+
+def _distinct(key: Array, count: int, size: int) -> Array:
+    """`count` different numbers below `size`, each as likely as any other, found without a sort.
+
+    One comes from each of `count` stretches, which start at a random place and wrap around.
+    """
+    pick_key, turn_key = jax.random.split(key)
+    length, longer = divmod(size, count)
+    k = jnp.arange(count)
+    picks = jax.random.randint(pick_key, (count,), 0, length + (k < longer))
+    turned = k * length + jnp.minimum(k, longer) + picks - jax.random.randint(turn_key, (), 0, size)
+    return turned % size

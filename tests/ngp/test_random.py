@@ -1,0 +1,108 @@
+"""Kernels against references, on shapes, dtypes and options drawn from a seed."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_ext import rays
+from tests.ngp.cases import blobs, exact_rays, histogram
+from tests.support import FLOATS, TOLERANCE, assert_paths_agree, precision_of
+
+pytestmark = pytest.mark.gpu
+
+
+def start(seed):
+    return np.random.default_rng(seed), FLOATS[(seed + 2) % len(FLOATS)]
+
+
+def cast(dtype, *arrays):
+    return [x.astype(jnp.dtype(dtype)) for x in arrays]
+
+
+def test_march(seed):
+    rng, dtype = start(seed)
+    count, shape = rng.integers(1, 1500), (rng.integers(1, 4), *rng.integers(1, 50, 3))
+    options = dict(step_size=2.0 ** -rng.integers(2, 9), capacity=rng.integers(1, 30_000))
+    options |= dict(max_steps=rng.choice([100, 4096]), on_overflow="ignore")
+
+    def march(origins, directions, mask, far, implementation):
+        grid = rays.OccupancyGrid.from_mask(mask, -1, 1)
+        return rays.march(
+            origins, directions, grid, far=far, **options, implementation=implementation
+        )
+
+    draw = lambda: (
+        *cast(dtype, *exact_rays(rng, count)),
+        blobs(rng, shape),
+        rng.integers(0, 9, count),
+    )
+    with precision_of(dtype):
+        assert_paths_agree(march, draw)
+
+
+def test_march_with_a_cone_and_a_key(seed):
+    """In float64, where no step comes close enough to a cell's wall for rounding to matter."""
+    rng = np.random.default_rng(seed)
+    count, shape = rng.integers(1, 300), (rng.integers(1, 6), *rng.integers(1, 40, 3))
+
+    def march(origins, directions, mask, cone_angle, implementation):
+        grid = rays.OccupancyGrid.from_mask(mask, [-1, -2, 0], [1.5, 1, 0.7])
+        options = dict(step_size=0.01, capacity=20_000, cone_angle=cone_angle, on_overflow="ignore")
+        return rays.march(
+            origins,
+            directions,
+            grid,
+            **options,
+            key=jax.random.key(seed),
+            implementation=implementation,
+        )
+
+    draw = lambda: (*rng.normal(size=(2, count, 3)), blobs(rng, shape), rng.uniform(0, 0.03))
+    with precision_of("float64"):
+        assert_paths_agree(march, draw, TOLERANCE["float64"])
+
+
+def test_hash_encode(seed):
+    rng, dtype = start(seed)
+    shape = (rng.integers(1, 18), rng.choice([1, 77, 512, 4096]), rng.choice([1, 2, 2, 3, 4, 6, 8]))
+    points, resolutions = (rng.integers(1, 700), rng.integers(2, 4)), rng.geometric(0.03, shape[0])
+    deterministic = bool(rng.integers(2))
+
+    def encode(table, positions, implementation):
+        options = dict(deterministic=deterministic, implementation=implementation)
+        encoded, pull = jax.vjp(
+            lambda *x: rays.hash_encode(*x, resolutions, **options), table, positions
+        )
+        return encoded, pull(encoded)
+
+    draw = lambda: (*cast(dtype, rng.normal(size=shape)), rng.uniform(-0.1, 1.1, points))
+    with precision_of(dtype):
+        assert_paths_agree(encode, draw, 2 * TOLERANCE[dtype], floor=1.0)
+
+
+def test_importance_sample(seed):
+    rng, dtype = start(seed)
+    shape = (*rng.integers(1, 12, rng.integers(3)), rng.choice([1, 31, 64, 257, 1500]))
+    count, key = rng.integers(1, 200), jax.random.key(seed) if seed % 3 else None
+    sample = lambda *x, implementation: rays.importance_sample(
+        *x, count, key=key, implementation=implementation
+    )
+    with precision_of(dtype):
+        assert_paths_agree(sample, lambda: cast(dtype, *histogram(rng, shape)), TOLERANCE[dtype])
+
+
+def test_interlevel_loss(seed):
+    rng, dtype = start(seed)
+    batch, (bins, proposal_bins) = rng.integers(1, 12, rng.integers(3)), rng.integers(1, 150, 2)
+
+    def loss(*args, implementation):
+        fn = lambda w: rays.interlevel_loss(*args[:3], w / 4, implementation=implementation)
+        value, pull = jax.vjp(fn, args[3])
+        return value, pull(value)
+
+    draw = lambda: cast(
+        dtype, *histogram(rng, (*batch, bins)), *histogram(rng, (*batch, proposal_bins), 0.1)
+    )
+    with precision_of(dtype):
+        assert_paths_agree(loss, draw, 2 * TOLERANCE[dtype], floor=0.1)
