@@ -1,25 +1,10 @@
 // Pooling depth * context into cells without storing the product.
+#include "bev/frustum.cuh"
+#include "scatter/atomics.cuh"
 #include "scatter/runs.cuh"
 
 namespace jax_ext {
 namespace {
-
-// Points are [images, depths, height, width] and pixels are [images, height, width].
-struct Frustum {
-  int depths, height, width;
-  int64_t channels;
-
-  explicit Frustum(const Call& call) {
-    const Tensor depth = call.input("depth");
-    depths = depth.dim(-3), height = depth.dim(-2), width = depth.dim(-1);
-    channels = call.input("context").dim(-1);
-  }
-
-  __device__ int pixel_of(unsigned point) const {
-    const unsigned area = height * width;
-    return point / (depths * area) * area + point % area;
-  }
-};
 
 // A sum over each cell's run of points, whose rows are made as they are read.
 template <typename T, int V>
@@ -50,173 +35,127 @@ struct Splat : Summing<T, V> {
   }
 };
 
+template <typename T>
+void splat_runs(Call& call, const Frustum& frustum) {
+  const Runs runs = find_runs(call);
+  dispatch_vector<kWidest<T>>(frustum.channels, [&](auto v) {
+    const Splat<T, v> op{{}, frustum, call.input("depth").as<T>(), call.input("context").as<T>(),
+                         call.output("pooled").as<T>()};
+    reduce_runs<(v > 1 && std::is_same_v<T, float>)>(runs, frustum.channels / v, op, call);
+  });
+}
+
+// Seen from above, the pixels of an image column lie on nearly one line, so at each depth they fall
+// in one cell or a few. A group keeps a strip of a column's context rows in registers, sums while
+// the cell stays the same, and adds atomically where it changes. No sort is needed.
+constexpr int kStripRows = 16;
+constexpr int kStripThreads = 256;
+constexpr int kMostStrips = 16;  // in a block, which bounds its shared memory
+
+// Strips are numbered along the image's width, so adjacent ones have adjacent points.
+struct Strip {
+  int image, top, x, rows;
+
+  __device__ Strip(const Frustum& frustum, int64_t number) {
+    const int down = ceil_div(frustum.height, kStripRows);
+    const int line = static_cast<unsigned>(number) / frustum.width;
+    x = number - int64_t{line} * frustum.width, top = line % down * kStripRows, image = line / down;
+    rows = image < frustum.images ? min(kStripRows, frustum.height - top) : 0;
+  }
+
+  // The place of one of its rows in plane `plane` of an array of [height, width] planes.
+  __device__ int place(const Frustum& frustum, int plane, int row) const {
+    return (plane * frustum.height + top + row) * frustum.width + x;
+  }
+};
+
+template <typename T, int V, int kStripDepths>
+__global__ void __launch_bounds__(kStripThreads, sizeof(T) < 8 ? 2 : 1)
+    splat_strips(Ids ids, Frustum frustum, Layout layout, const T* depth, const T* context,
+                 Acc<T>* pooled) {
+  using A = Acc<T>;
+  constexpr int kPoints = kStripDepths * kStripRows, kStride = kPoints + 4;  // spreads the banks
+  const Place at(layout);
+  const unsigned parts = ceil_div(frustum.depths, kStripDepths);
+  const int first_depth = static_cast<unsigned>(at.tile) % parts * kStripDepths;
+  const int64_t first_strip = static_cast<unsigned>(at.tile) / parts * int64_t{layout.groups};
+  A* weights = dynamic_shared<A>();
+  int* cells = reinterpret_cast<int*>(weights + layout.groups * kStride);
+
+  const Strip strip(frustum, first_strip + at.group);
+  Vec<T, V> rows[kStripRows] = {};
+#pragma unroll
+  for (int row = 0; row < kStripRows; ++row) {
+    if (!at.active || row >= strip.rows) continue;
+    const int pixel = strip.place(frustum, strip.image, row);
+    rows[row] = load_vec<V>(context + pixel * frustum.channels + at.piece * V);
+  }
+
+  // For staging, adjacent threads take adjacent strips.
+  const int slot = threadIdx.x % layout.groups;
+  const Strip staged(frustum, first_strip + slot);
+#pragma unroll 8
+  for (int i = threadIdx.x / layout.groups; i < kPoints; i += layout.lanes) {
+    const int step = first_depth + i / kStripRows, row = i % kStripRows;
+    const bool inside = step < frustum.depths && row < staged.rows;
+    const int point = inside ? staged.place(frustum, staged.image * frustum.depths + step, row) : 0;
+    const int id = __ldg(ids.values + point);
+    weights[slot * kStride + i] = static_cast<A>(__ldg(depth + point));
+    cells[slot * kStride + i] = inside && static_cast<unsigned>(id) < ids.segments ? id : kNoKey;
+  }
+  __syncthreads();
+  if (!at.active || strip.rows == 0) return;
+
+  const int element = ids.element_of(strip.place(frustum, strip.image * frustum.depths, 0));
+  A* grid = pooled + int64_t{element} * ids.segments * frustum.channels + at.piece * V;
+  int current = kNoKey;
+  Vec<A, V> sum = {};
+  const auto move_to = [&](int cell) {
+    if (current != kNoKey) AtomicAdd<A>{}.update(grid + current * frustum.channels, sum);
+    current = cell, sum = {};
+  };
+#pragma unroll 1
+  for (int first = at.group * kStride; first < at.group * kStride + kPoints; first += kStripRows) {
+    const auto cell = load_vec<kStripRows>(cells + first);
+    const auto weight = load_vec<kStripRows>(weights + first);
+#pragma unroll
+    for (int row = 0; row < kStripRows; ++row) {
+      if (cell[row] == kNoKey) continue;
+      if (cell[row] != current) move_to(cell[row]);
+#pragma unroll
+      for (int i = 0; i < V; ++i) sum[i] += weight[row] * static_cast<A>(rows[row][i]);
+    }
+  }
+  move_to(kNoKey);
+}
+
+template <typename T>
+void splat_columns(Call& call, const Frustum& frustum) {
+  const int64_t strips = frustum.images * ceil_div(frustum.height, kStripRows) * frustum.width;
+  with_accumulators<T>(call, call.output("pooled"), 0, [&](Acc<T>* pooled) {
+    dispatch_vector<kAddedAtOnce<T>>(frustum.channels, [&](auto v) {
+      Layout layout(frustum.channels / v, TUNE("T_THREADS", kStripThreads), kWarpSize);
+      layout.groups = std::min(layout.groups, kMostStrips);
+      const int kStripDepths = TUNE("T_DEPTHS", 16);
+      const Grid grid{
+          layout.blocks(ceil_div(strips, layout.groups) * ceil_div(frustum.depths, kStripDepths)),
+          dim3(layout.groups * layout.lanes),
+          layout.groups * (kStripDepths * kStripRows + 4) * (sizeof(Acc<T>) + sizeof(int))};
+      launch(kStripDepths == 16 ? splat_strips<T, v, 16> : splat_strips<T, v, 8>, grid, call.stream, read_ids(call), frustum, layout,
+             call.input("depth").as<T>(), call.input("context").as<T>(), pooled);
+    });
+  });
+}
+
 void lift_splat(Call& call) {
   const Frustum frustum(call);
-  const Tensor pooled = call.output("pooled");
-  const Runs runs = find_runs(call);
-  fill_bytes(pooled.data, 0, pooled.bytes(), call.stream);
-  dispatch_float(pooled.dtype, [&](auto tag) {
+  dispatch_float(call.input("depth").dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    dispatch_vector<kWidest<T>>(frustum.channels, [&](auto v) {
-      const Splat<T, v> op{
-          {}, frustum, call.input("depth").as<T>(), call.input("context").as<T>(), pooled.as<T>()};
-      reduce_runs(runs, frustum.channels / v, op, call.workspace, call.stream);
-    });
+    if (call.text("strategy") == "columns") return splat_columns<T>(call, frustum);
+    splat_runs<T>(call, frustum);
   });
 }
 JAX_EXT_HANDLER(lift_splat);
-
-// The backward pass goes by pixel. A few lanes keep its context row and that row's gradient in
-// registers, and walk along its ray. A warp holds pixels of one image column, whose rays mostly
-// cross the same cells, so that they share their reads of the cells' gradients.
-constexpr int kPatch = 4;  // a block covers kPatch x kPatch pixels
-constexpr int kPixels = kPatch * kPatch;
-constexpr int kLanes = kWarpSize / kPatch;  // for each pixel
-constexpr int kPieces = 3;                  // for each lane; more channels take more passes
-constexpr int kDepths = 32;                 // staged at a time
-constexpr int kThreads = kPixels * kLanes;
-
-template <typename T>
-struct Gradients {
-  const T* depth;
-  const T* context;
-  const T* d_pooled;
-  T* d_depth;       // may be null
-  T* d_context;     // may be null
-  Acc<T>* partial;  // d_depth over the channels of the passes so far
-};
-
-// The pixels of the calling block, numbered down the columns.
-struct Patch {
-  Frustum frustum;
-  int image, top, left;
-
-  __device__ explicit Patch(const Frustum& frustum) : frustum(frustum) {
-    const int across = ceil_div(frustum.width, kPatch), down = ceil_div(frustum.height, kPatch);
-    left = blockIdx.x % across * kPatch;
-    top = blockIdx.x / across % down * kPatch;
-    image = blockIdx.x / across / down;
-  }
-
-  // The place of a pixel in plane `plane` of an array of [height, width] planes; -1 outside.
-  __device__ int place(int plane, int pixel) const {
-    const int y = top + pixel % kPatch, x = left + pixel / kPatch;
-    const bool inside = y < frustum.height && x < frustum.width;
-    return inside ? (plane * frustum.height + y) * frustum.width + x : -1;
-  }
-
-  // Calls `fn(step, pixel, point)` for kDepths depths from `first`, adjacent threads taking
-  // adjacent points. `point` is -1 outside the frustum.
-  template <typename Fn>
-  __device__ void for_points(int first, Fn&& fn) const {
-    const int pixel = threadIdx.x % kPatch * kPatch + threadIdx.x / kPatch % kPatch;
-#pragma unroll
-    for (int i = 0; i < kDepths * kPixels; i += kThreads) {
-      const int step = (i + threadIdx.x) / kPixels;
-      const bool inside = first + step < frustum.depths;
-      fn(step, pixel, inside ? place(image * frustum.depths + first + step, pixel) : -1);
-    }
-  }
-};
-
-template <typename T, int V>
-__global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 8 : 1)
-    walk_rays(Ids ids, Frustum frustum, Gradients<T> g) {
-  using A = Acc<T>;
-  __shared__ int cells[kDepths][kPixels];
-  __shared__ A weights[kDepths][kPixels], dots[kDepths][kPixels];
-  const Patch patch(frustum);
-  const int pixel = threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
-  const int64_t channels = frustum.channels, row = patch.place(patch.image, pixel);
-
-  for (int64_t pass = 0; pass < channels; pass += kLanes * kPieces * V) {
-    const int64_t channel = pass + lane * V;
-    const auto has = [&](int k) { return row >= 0 && channel + k * kLanes * V < channels; };
-    Vec<A, V> context[kPieces] = {}, d_context[kPieces] = {};
-#pragma unroll
-    for (int k = 0; k < kPieces; ++k) {
-      if (!has(k)) continue;
-      context[k] = cast_vec<A>(load_vec<V>(g.context + row * channels + channel + k * kLanes * V));
-    }
-
-    for (int first = 0; first < frustum.depths; first += kDepths) {
-      patch.for_points(first, [&](int step, int at, int point) {
-        const int cell = point < 0 ? kNoKey : ids.key(point);
-        const A weight = point < 0 ? A(0) : static_cast<A>(g.depth[point]);
-        cells[step][at] = cell;
-        weights[step][at] = cell == kNoKey ? A(0) : weight;
-      });
-      __syncthreads();
-
-      const int steps = min(kDepths, frustum.depths - first);
-#pragma unroll 2
-      for (int step = 0; step < steps; ++step) {
-        const int cell = cells[step][pixel];
-        const A weight = weights[step][pixel];
-        Vec<T, V> d_cell[kPieces] = {};
-#pragma unroll
-        for (int k = 0; k < kPieces; ++k) {
-          if (cell == kNoKey || !has(k)) continue;
-          d_cell[k] = load_vec<V>(g.d_pooled + cell * channels + channel + k * kLanes * V);
-        }
-        A dot = 0;
-#pragma unroll
-        for (int k = 0; k < kPieces; ++k) {
-#pragma unroll
-          for (int i = 0; i < V; ++i) {
-            dot += static_cast<A>(d_cell[k][i]) * context[k][i];
-            d_context[k][i] += static_cast<A>(d_cell[k][i]) * weight;
-          }
-        }
-#pragma unroll
-        for (int gap = kLanes / 2; gap > 0; gap /= 2) dot += __shfl_xor_sync(kFullMask, dot, gap);
-        if (lane == 0) dots[step][pixel] = cell == kNoKey ? A(0) : dot;
-      }
-      __syncthreads();
-
-      patch.for_points(first, [&](int step, int at, int point) {
-        if (point < 0 || !g.d_depth) return;
-        const A dot = dots[step][at] + (pass > 0 ? g.partial[point] : A(0));
-        if (pass + kLanes * kPieces * V < channels) {
-          g.partial[point] = dot;
-        } else {
-          g.d_depth[point] = static_cast<T>(dot);
-        }
-      });
-    }
-
-#pragma unroll
-    for (int k = 0; k < kPieces; ++k) {
-      if (!g.d_context || !has(k)) continue;
-      store_vec(g.d_context + row * channels + channel + k * kLanes * V, cast_vec<T>(d_context[k]));
-    }
-  }
-}
-
-void lift_splat_backward(Call& call) {
-  const Frustum frustum(call);
-  const Ids ids = read_ids(call);
-  const int64_t images = ids.rows / frustum.depths / frustum.height / frustum.width;
-  const int64_t patches =
-      images * ceil_div(frustum.height, kPatch) * ceil_div(frustum.width, kPatch);
-  dispatch_float(call.input("depth").dtype, [&](auto tag) {
-    using T = typename decltype(tag)::type;
-    T* d_depth = call.output("d_depth").as<T>();
-    Acc<T>* partial = nullptr;
-    if constexpr (std::is_same_v<T, Acc<T>>) {
-      partial = d_depth;
-    } else {
-      partial = call.workspace.take<Acc<T>>(ids.rows);
-    }
-    const Gradients<T> g{call.input("depth").as<T>(),    call.input("context").as<T>(),
-                         call.input("d_pooled").as<T>(), d_depth,
-                         call.output("d_context").as<T>(), partial};
-    dispatch_vector<kWidest<Acc<T>>>(frustum.channels, [&](auto v) {
-      launch(walk_rays<T, v>, {blocks_for(patches, 1), kThreads}, call.stream, ids, frustum, g);
-    });
-  });
-}
-JAX_EXT_HANDLER(lift_splat_backward);
 
 }  // namespace
 }  // namespace jax_ext

@@ -1,5 +1,5 @@
 // Reducing rows where they lie, with atomics. This wins where sorting would cost more than the rows
-// themselves: when they are narrow, few, or already in order.
+// themselves: when they are narrow or few.
 //
 // An operation is a struct with:
 //   Value                        the type of the accumulators
@@ -13,12 +13,34 @@
 
 namespace jax_ext {
 
-template <typename Op, int V>
-__device__ void combine_into(const Op& op, Vec<typename Op::Value, V>& into,
-                             const Vec<typename Op::Value, V>& values) {
+template <typename A>
+struct AtomicAdd {
+  using Value = A;
+  A identity = 0;
+
+  __device__ A combine(A a, A b) const { return a + b; }
+  __device__ void update(A* to, A value) const { atomicAdd(to, value); }
+
+  template <int V>
+  __device__ void update(A* to, const Vec<A, V>& values) const {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (std::is_same_v<A, float> && V % 4 == 0) {
 #pragma unroll
-  for (int i = 0; i < V; ++i) into[i] = op.combine(into[i], values[i]);
-}
+      for (int i = 0; i < V; i += 4) {
+        atomicAdd(reinterpret_cast<float4*>(to + i),
+                  make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]));
+      }
+      return;
+    }
+#endif
+#pragma unroll
+    for (int i = 0; i < V; ++i) atomicAdd(to + i, values[i]);
+  }
+};
+
+// How many values of T one update adds. Only floats have vector atomics.
+template <typename T>
+constexpr int kAddedAtOnce = std::is_same_v<Acc<T>, float> ? 4 : 1;
 
 constexpr int kCachedThreads = 1024;
 constexpr int kCachedLoads = 4;
@@ -99,11 +121,12 @@ __device__ void merge_neighbours(const Op& op, int lanes, int& key,
 
 template <typename T, int V, typename Op>
 __global__ void __launch_bounds__(kCachedThreads)
-    update_through_cache(Ids ids, const T* data, typename Op::Value* table, Op op, Layout layout,
+    update_through_cache(Gate gate, Ids ids, const T* data, typename Op::Value* table, Op op, Layout layout,
                          int64_t tile_rows, int lines) {
+  if (gate.closed()) return;
   const Place at(layout);
   const int64_t begin = at.tile * tile_rows, end = min(begin + tile_rows, int64_t{ids.rows});
-  const int copies = copies_needed(ids, begin, min(kWarpSize, lines / 16));
+  const int copies = copies_needed(ids, begin, min(min(kWarpSize, layout.groups / 16), lines / 16));
   RowCache<Op, V> cache(op, lines, copies, layout.lanes, ids.keys());
   __syncthreads();
 
@@ -138,8 +161,8 @@ __global__ void __launch_bounds__(kCachedThreads)
 }
 
 template <int V, typename T, typename Op>
-void update_any_rows(const Ids& ids, const T* data, int64_t width, typename Op::Value* table,
-                     const Op& op, cudaStream_t stream) {
+void update_rows(const Ids& ids, const T* data, int64_t width, typename Op::Value* table,
+ const Op& op, cudaStream_t stream, Gate gate = {}) {
   const Layout layout(width / V, kCachedThreads, 2 * kWarpSize);
   const int64_t step = layout.groups * kCachedLoads;
   const int64_t most_tiles = std::max(1, TUNE("T_BLOCKS", 1) * multiprocessors() / layout.slabs);
@@ -150,80 +173,40 @@ void update_any_rows(const Ids& ids, const T* data, int64_t width, typename Op::
   const int lines = std::min<int64_t>(
       {int64_t(budget / line_bytes), tile_rows / kCachedLoads, int64_t{kWarpSize} * ids.keys()});
   const dim3 blocks = layout.blocks(ceil_div(int64_t{ids.rows}, tile_rows));
-  launch(update_through_cache<T, V, Op>, {blocks, kCachedThreads, lines * line_bytes}, stream, ids,
+  launch(update_through_cache<T, V, Op>, {blocks, kCachedThreads, lines * line_bytes}, stream, gate, ids,
          data, table, op, layout, tile_rows, lines);
 }
 
-constexpr int kWalkThreads = 256;
-constexpr int kWalkLoads = 8;
+constexpr int kTableThreads = 512;
 
-// Each group walks adjacent rows, and updates the table only where the key changes.
-template <typename T, int V, typename Op>
-__global__ void __launch_bounds__(kWalkThreads)
-    update_by_walking(Ids ids, const T* data, typename Op::Value* table, Op op, Layout layout, int kWalkRows) {
-  const Place at(layout);
-  if (!at.active) return;
-  const int64_t begin = (at.tile * layout.groups + at.group) * kWalkRows;
-  const int64_t end = min(begin + kWalkRows, int64_t{ids.rows});
-  int key = kNoKey;
-  auto state = repeat<V>(op.identity);
-  const auto flush = [&] {
-    if (key != kNoKey) op.update(table + (key * layout.pieces + at.piece) * V, state);
-    state = repeat<V>(op.identity);
-  };
-  for (int64_t first = begin; first < end; first += kWalkLoads) {
-    int row_ids[kWalkLoads];
-    Vec<T, V> loaded[kWalkLoads];
-#pragma unroll
-    for (int i = 0; i < kWalkLoads; ++i) {
-      const int64_t row = min(first + i, end - 1);
-      row_ids[i] = ids.values[row];
-      loaded[i] = load_once<V>(data + (row * layout.pieces + at.piece) * V);
-    }
-#pragma unroll
-    for (int i = 0; i < kWalkLoads; ++i) {
-      const int next = first + i < end ? ids.key_for(row_ids[i], first + i) : kNoKey;
-      if (next != key) flush();
-      key = next;
-      combine_into(op, state, cast_vec<typename Op::Value>(loaded[i]));
-    }
-  }
-  flush();
-}
-
-template <int V, typename T, typename Op>
-void update_sorted_rows(const Ids& ids, const T* data, int64_t width, typename Op::Value* table,
-                        const Op& op, cudaStream_t stream) {
-  const Layout layout(width / V, kWalkThreads, kWarpSize);
-  const int kWalkRows = TUNE("T_WALK", 64);
-  const dim3 blocks = layout.blocks(ceil_div(int64_t{ids.rows}, layout.groups * kWalkRows));
-  launch(update_by_walking<T, V, Op>, {blocks, kWalkThreads}, stream, ids, data, table, op, layout, kWalkRows);
-}
-
+// Sets `to[i]` to `from[i]`, rounded, or to `value` if `from` is null.
 template <typename T>
-__global__ void round_values(const Acc<T>* from, T* to, int64_t count) {
-  constexpr int kEach = 8;
-  const int64_t first = global_thread() * kEach;
-  if (first + kEach <= count) {
-    return store_vec(to + first, cast_vec<T>(load_vec<kEach>(from + first)));
+__global__ void set_values(Gate gate, const Acc<T>* from, Acc<T> value, T* to, int64_t count) {
+  constexpr int kEach = 16 / sizeof(T);
+  if (gate.closed()) return;
+  const int64_t whole = count / kEach * kEach, stride = int64_t{gridDim.x} * kTableThreads * kEach;
+  for (int64_t i = global_thread() * kEach; i < whole; i += stride) {
+    store_vec(to + i, cast_vec<T>(from ? load_vec<kEach>(from + i) : repeat<kEach>(value)));
   }
-  for (int64_t i = first; i < count; ++i) to[i] = static_cast<T>(from[i]);
+  const int64_t rest = whole + global_thread();
+  if (rest < count) to[rest] = static_cast<T>(from ? from[rest] : value);
 }
 
 // Calls `update(accumulators)` on a table of `identity`, and leaves the outcome in `result`.
 // A result in half precision is accumulated in the workspace.
 template <typename T, typename Fn>
-void with_accumulators(Call& call, const Tensor& result, Acc<T> identity, Fn&& update) {
+void with_accumulators(Call& call, const Tensor& result, Acc<T> identity, Fn&& update,
+                       Gate gate = {}) {
   const int64_t count = result.size();
   const bool direct = result.item_bytes() == sizeof(Acc<T>);
   Acc<T>* table = direct ? result.as<Acc<T>>() : call.workspace.take<Acc<T>>(count);
-  fill(table, count, identity, call.stream);
+  // Behind a gate, few blocks: they most likely have nothing to do.
+  const int64_t most = gate.flag ? 2 * multiprocessors() : INT_MAX;
+  const Grid grid{blocks_for(std::min(ceil_div(count, 8 * kTableThreads), most), 1), kTableThreads};
+  const Acc<T>* nothing = nullptr;
+  launch(set_values<Acc<T>>, grid, call.stream, gate, nothing, identity, table, count);
   update(table);
-  if constexpr (!std::is_same_v<T, Acc<T>>) {
-    if (direct) return;
-    launch(round_values<T>, {blocks_for(count, 256 * 8), 256}, call.stream, table, result.as<T>(),
-           count);
-  }
+  if (!direct) launch(set_values<T>, grid, call.stream, gate, table, 0, result.as<T>(), count);
 }
 
 }  // namespace jax_ext

@@ -96,7 +96,7 @@ struct RunExtremum : RowReader<T, V> {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       state.value[i] = reverse_if(smallest, state.value[i]);
-      state.row[i] -= first_row;
+      state.row[i] = state.row[i] == kNoRow ? -1 : state.row[i] - first_row;
     }
     const int64_t offset = key * this->width + piece * V;
     if (best) store_vec(best + offset, cast_vec<T>(state.value));
@@ -111,22 +111,20 @@ void find_extrema(Call& call) {
   const Tensor data = call.input("data"), best = call.output("best"), arg = call.output("arg");
   const int64_t width = data.size() / ids.rows;
   const bool smallest = call.flag("smallest");
-  const A worst = reverse_if(smallest, A(kLowest<A>));
 
   if (call.text("strategy") == "atomics") {
     require(!arg, "atomics cannot tell which row holds an extremum");
+    const A worst = reverse_if(smallest, A(kLowest<A>));
     return with_accumulators<T>(call, best, worst, [&](A* table) {
       const AtomicExtremum<A> op{worst, smallest};
-      update_any_rows<1>(ids, data.as<T>(), width, table, op, call.stream);
+      update_rows<1>(ids, data.as<T>(), width, table, op, call.stream);
     });
   }
   const Runs runs = find_runs(call);
-  fill(best.as<T>(), best.size(), static_cast<T>(worst), call.stream);
-  fill_bytes(arg.data, 0xff, arg.bytes(), call.stream);
   dispatch_vector<std::min(4, kWidest<T>)>(width, [&](auto v) {
     const RunExtremum<T, v> op{
         {data.as<T>(), width}, best.as<T>(), arg.as<int32_t>(), ids.rows_each, smallest};
-    reduce_runs(runs, width / v, op, call.workspace, call.stream);
+    reduce_runs(runs, width / v, op, call);
   });
 }
 

@@ -46,7 +46,27 @@ void segment_plan(Call& call) {
 }
 JAX_EXT_HANDLER(segment_plan);
 
+__global__ void find_disorder(Runs runs, int* unsorted) {
+  const Ids& ids = runs.sorted;
+  bool descends = false;
+#pragma unroll 4
+  for (int64_t row = global_thread(); row < ids.rows; row += gridDim.x * kThreads) {
+    const int end = (ids.element_of(row) + 1) * ids.rows_each;
+    descends |= runs.rank(row, end) > runs.rank(min(int(row) + 1, end - 1), end);
+  }
+  if (__syncthreads_or(descends) && threadIdx.x == 0) *unsorted = 1;
+}
+
 }  // namespace
+
+Runs runs_if_sorted(Call& call) {
+  int* unsorted = call.workspace.take<int>(1);
+  const Runs runs{read_ids(call), nullptr, true, {unsorted, false}};
+  fill_bytes(unsorted, 0, sizeof(int), call.stream);
+  launch(find_disorder, {blocks_for(runs.sorted.rows, 4 * kThreads), kThreads}, call.stream, runs,
+         unsorted);
+  return runs;
+}
 
 Runs find_runs(Call& call) {
   if (call.text("strategy") == "plan") {

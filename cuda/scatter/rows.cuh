@@ -48,6 +48,14 @@ inline void start_from_source(const Call& call) {
                         call.stream));
 }
 
+// Lets the device choose between two sequences of kernels, since the host may not wait to ask it.
+struct Gate {
+  const int* flag = nullptr;  // without one, the gate is open
+  bool opens_if_set = false;
+
+  __device__ bool closed() const { return flag && (*flag != 0) != opens_if_set; }
+};
+
 // A row is cut into pieces, one vector each. A group of `lanes` threads holds a slab of adjacent
 // pieces of one row. A block holds `groups` of them, and covers one slab of one tile of rows.
 struct Layout {
@@ -113,19 +121,23 @@ __device__ Vec<T, N> repeat(T value) {
 }
 
 constexpr int kMapThreads = 256;
-constexpr int kMapRows = 4;  // for each thread, so that several loads are in flight
+
+// For each thread, so that enough bytes are in flight.
+template <typename Map>
+constexpr int kMapRows = sizeof(typename Map::Value) <= 4 ? 8 : 4;
 
 template <typename Map>
 __global__ void __launch_bounds__(kMapThreads) map_pieces(Ids ids, Layout layout, Map map) {
+  constexpr int kRows = kMapRows<Map>;
   const Place at(layout);
   if (!at.active) return;
-  const int64_t first = at.tile * layout.groups * kMapRows + at.group;
-  int keys[kMapRows];
-  typename Map::Value values[kMapRows];
+  const int64_t first = at.tile * layout.groups * kRows + at.group;
+  int keys[kRows];
+  typename Map::Value values[kRows];
 #pragma unroll
-  for (int i = 0; i < kMapRows; ++i) keys[i] = ids.key(first + i * layout.groups);
+  for (int i = 0; i < kRows; ++i) keys[i] = ids.key(first + i * layout.groups);
 #pragma unroll
-  for (int i = 0; i < kMapRows; ++i) {
+  for (int i = 0; i < kRows; ++i) {
     const int64_t row = first + i * layout.groups;
     values[i] = {};
     if (keys[i] != kNoKey) {
@@ -133,7 +145,7 @@ __global__ void __launch_bounds__(kMapThreads) map_pieces(Ids ids, Layout layout
     }
   }
 #pragma unroll
-  for (int i = 0; i < kMapRows; ++i) {
+  for (int i = 0; i < kRows; ++i) {
     const int64_t row = first + i * layout.groups;
     if (row < ids.rows) {
       map.write(row * layout.pieces + at.piece,
@@ -148,23 +160,10 @@ __global__ void __launch_bounds__(kMapThreads) map_pieces(Ids ids, Layout layout
 // Both offsets count pieces.
 template <typename Map>
 void map_rows(const Ids& ids, int64_t pieces, const Map& map, cudaStream_t stream) {
-  const Layout layout(pieces, kMapThreads, kMapThreads);
-  const dim3 blocks = layout.blocks(ceil_div(int64_t{ids.rows}, layout.groups * kMapRows));
+  Layout layout(pieces, kMapThreads, kMapThreads);
+  if (layout.groups > kWarpSize) layout.groups &= ~7;  // narrow rows then fill whole sectors
+  const dim3 blocks = layout.blocks(ceil_div(int64_t{ids.rows}, layout.groups * kMapRows<Map>));
   launch(map_pieces<Map>, {blocks, kMapThreads}, stream, ids, layout, map);
-}
-
-template <typename T>
-__global__ void fill_values(T* values, int64_t count, T value) {
-  constexpr int kEach = 16 / sizeof(T);
-  const int64_t first = global_thread() * kEach;
-  if (first + kEach <= count) return store_vec(values + first, repeat<kEach>(value));
-  for (int64_t i = first; i < count; ++i) values[i] = value;
-}
-
-template <typename T>
-void fill(T* values, int64_t count, T value, cudaStream_t stream) {
-  launch(fill_values<T>, {blocks_for(count, 512 * 16 / sizeof(T)), 512}, stream, values, count,
-         value);
 }
 
 }  // namespace jax_ext

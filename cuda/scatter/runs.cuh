@@ -7,7 +7,7 @@
 //   State identity()
 //   void add(state, loaded, item)   called in ascending order of rows
 //   State merge(state, state)       called in any order
-//   void store(key, piece, state)   called once for each segment that has rows
+//   void store(key, piece, state)   called once for each segment
 #pragma once
 
 #include "scatter/rows.cuh"
@@ -17,8 +17,9 @@ namespace jax_ext {
 // An order of the rows in which those of one key are adjacent and ascending.
 struct Runs {
   Ids sorted;
-  const int32_t* order;
-  bool from_plan;  // then `order` counts from the start of each batch element
+  const int32_t* order;  // null if the rows are in order as they lie
+  bool by_element;       // each batch element is sorted apart, and `order` counts from its start
+  Gate gate = {};
 
   struct Entry {
     int key, row;
@@ -27,20 +28,44 @@ struct Runs {
   __device__ Entry at(int64_t position) const {
     if (position < 0 || position >= sorted.rows) return {kNoKey, 0};
     const int id = sorted.values[position];
-    int row = order[position];
-    if (from_plan) {
+    int row = order ? order[position] : position;
+    if (order && by_element) {
       if (row < 0 || row >= sorted.rows_each) return {kNoKey, 0};
       row += sorted.element_of(position) * sorted.rows_each;
     }
     return {sorted.key_for(id, row), row};
+  }
+
+  // What ascends among the ids that end at `end`. Negative ones may come first, or last as padding.
+  __device__ int rank(int position, int end) const {
+    const int id = sorted.values[position];
+    return id >= 0 ? min(id, sorted.segments) : sorted.values[end - 1] < 0 ? sorted.segments : -1;
+  }
+
+  __device__ bool has_rows(int key) const {
+    const int id = key % sorted.segments, first_row = key / sorted.segments * sorted.rows_each;
+    const int end = by_element ? first_row + sorted.rows_each : sorted.rows;
+    int low = by_element ? first_row : 0;
+    for (int high = end; low < high;) {
+      const int middle = low + (high - low) / 2, found = rank(middle, end);
+      if (found == id && by_element) return true;
+      if (found < id || (found == id && first_row > 0 && order[middle] < first_row)) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return at(low).key == key;
   }
 };
 
 // The call's plan if its strategy is "plan". Otherwise sorts its ids, in the workspace.
 Runs find_runs(Call& call);
 
+// The rows as they lie, behind a gate that closes if their ids turn out not to be sorted.
+Runs runs_if_sorted(Call& call);
+
 constexpr int kRunThreads = 256;
-constexpr int kRunLoads = 8;        // that each thread has in flight
 constexpr int kUsualTileRows = 512;  // no tile has fewer than half as many: see _strategy.py
 
 // The parts of the runs that cross from tile to tile.
@@ -53,7 +78,7 @@ struct Carries {
 
 // Reduces one group's chunk of a tile. Runs inside it are stored, and one that began earlier goes
 // to `head`. Returns the part of the run that goes on past it.
-template <typename Op>
+template <int kRunLoads, typename Op>
 __device__ typename Op::State reduce_chunk(const Op& op, const int* keys,
                                            const typename Op::Item* items, int rows, int64_t piece,
                                            typename Op::State& head) {
@@ -80,11 +105,30 @@ __device__ typename Op::State reduce_chunk(const Op& op, const int* keys,
   return state;
 }
 
+// Stores the identity in those of a block's segments that have no rows. Clearing the whole table
+// beforehand would write most of it twice.
 template <typename Op>
-__global__ void __launch_bounds__(kRunThreads)
-    reduce_tiles(Runs runs, Op op, Layout layout, int chunk, Carries<typename Op::State> carries) {
+__device__ void clear_segments(const Runs& runs, const Op& op, const Layout& layout,
+                               const Place& at) {
+  const int64_t first = at.tile * kRunThreads, key = first + threadIdx.x;
+  bool* empty = dynamic_shared<bool>();
+  empty[threadIdx.x] = key < runs.sorted.keys() && !runs.has_rows(key);
+  if (!__syncthreads_or(empty[threadIdx.x]) || !at.active) return;
+  for (int i = at.group; i < kRunThreads; i += layout.groups) {
+    if (empty[i]) op.store(first + i, at.piece, op.identity());
+  }
+}
+
+// The blocks of the first `clearing` tiles clear segments, and the others reduce rows.
+template <typename Op, int kRunLoads, int kBlocks>
+__global__ void __launch_bounds__(kRunThreads, kBlocks)
+    reduce_tiles(Runs runs, Op op, Layout layout, int clearing, int chunk,
+                 Carries<typename Op::State> carries) {
   using State = typename Op::State;
-  const Place at(layout);
+  if (runs.gate.closed()) return;
+  Place at(layout);
+  if (at.tile < clearing) return clear_segments(runs, op, layout, at);
+  at.tile -= clearing;
   const int tile_rows = layout.groups * chunk;
   State* tails = dynamic_shared<State>();
   State* heads = tails + kRunThreads;
@@ -110,7 +154,7 @@ __global__ void __launch_bounds__(kRunThreads)
   State tail = op.identity();
   if (at.active) {
     const int first = at.group * chunk;
-    tail = reduce_chunk(op, keys + first, items + first, chunk, at.piece, heads[threadIdx.x]);
+    tail = reduce_chunk<kRunLoads>(op, keys + first, items + first, chunk, at.piece, heads[threadIdx.x]);
   }
 
   // Scan the groups' tails, so that each holds all of its run that lies in this tile so far.
@@ -140,37 +184,61 @@ __global__ void __launch_bounds__(kRunThreads)
   }
 }
 
-// The block of the tile in which a run ends collects its parts from the tiles before.
+// Merges the tails of tiles `last`, `last - stride`, ... for as long as they belong to `key`.
 template <typename Op>
-__global__ void __launch_bounds__(kRunThreads)
-    join_tiles(Op op, Layout layout, Carries<typename Op::State> carries) {
-  using State = typename Op::State;
+__device__ typename Op::State merge_tails(const Op& op, const Carries<typename Op::State>& carries,
+                                          int key, int64_t last, int stride, int64_t pieces,
+                                          int64_t piece) {
   constexpr int kLoads = 4;
-  const Place at(layout);
-  const int key = at.tile > 0 ? carries.keys[at.tile - 1] : kNoKey;
-  if (key == kNoKey || key == carries.keys[at.tile]) return;
-
-  State state = op.identity();
-  if (at.active && at.group == 0) state = carries.heads[at.tile * layout.pieces + at.piece];
-  bool more = at.active;
-  for (int64_t last = at.tile - 1 - at.group; more; last -= kLoads * layout.groups) {
-    State parts[kLoads];
+  auto state = op.identity();
+  for (bool more = true; more; last -= kLoads * stride) {
+    typename Op::State parts[kLoads];
     bool ours[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int64_t tile = last - i * layout.groups;
-      ours[i] = tile >= 0 && carries.keys[tile] == key;
+      ours[i] = last >= i * stride && carries.keys[last - i * stride] == key;
     }
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int64_t tile = last - i * layout.groups;
-      parts[i] = ours[i] ? carries.tails[tile * layout.pieces + at.piece] : op.identity();
+      parts[i] = ours[i] ? carries.tails[(last - i * stride) * pieces + piece] : op.identity();
     }
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) state = op.merge(parts[i], state);
     more = ours[kLoads - 1];
   }
+  return state;
+}
 
+// Finishes the runs that end in `span` tiles, one group for each. At most one of those runs is
+// longer than `span` tiles, and the whole block shares that one.
+template <typename Op>
+__global__ void __launch_bounds__(kRunThreads)
+    join_tiles(Gate gate, Op op, Layout layout, int64_t tiles, int span,
+               Carries<typename Op::State> carries) {
+  using State = typename Op::State;
+  __shared__ int64_t long_end;
+  if (gate.closed()) return;
+  const Place at(layout);
+  const int64_t tile = at.tile * span + at.group;
+  const bool has_tile = at.active && at.group < span && tile > 0 && tile < tiles;
+  const int key = has_tile ? carries.keys[tile - 1] : kNoKey;
+  const bool ends = has_tile && key != kNoKey && key != carries.keys[tile];
+  const bool is_long = ends && tile > span && carries.keys[tile - 1 - span] == key;
+  const auto finish = [&](int key, int64_t end, const State& tails) {
+    op.store(key, at.piece, op.merge(tails, carries.heads[end * layout.pieces + at.piece]));
+  };
+  if (ends && !is_long) {
+    finish(key, tile, merge_tails(op, carries, key, tile - 1, 1, layout.pieces, at.piece));
+  }
+  if (is_long && at.lane == 0) long_end = tile;
+  if (!__syncthreads_or(is_long)) return;
+
+  const int long_key = carries.keys[long_end - 1];
+  State state = op.identity();
+  if (at.active) {
+    state = merge_tails(op, carries, long_key, long_end - 1 - at.group, layout.groups,
+                        layout.pieces, at.piece);
+  }
   State* states = dynamic_shared<State>();
   for (int step = 1; step < layout.groups; step *= 2) {
     if (at.group % (2 * step) == step) states[threadIdx.x] = state;
@@ -179,27 +247,38 @@ __global__ void __launch_bounds__(kRunThreads)
       state = op.merge(states[threadIdx.x + step * layout.lanes], state);
     }
   }
-  if (at.active && at.group == 0) op.store(key, at.piece, state);
+  if (at.active && at.group == 0) finish(long_key, long_end, state);
 }
 
-// Segments without rows are left as they were.
-template <typename Op>
-void reduce_runs(const Runs& runs, int64_t pieces, const Op& op, Workspace workspace,
-                 cudaStream_t stream) {
+enum class Empty { kCleared, kLeftAlone };  // what becomes of the segments that have no rows
+
+template <bool kTune = false, typename Op>
+void reduce_runs(const Runs& runs, int64_t pieces, const Op& op, Call& call,
+                 Empty empty = Empty::kCleared) {
   using State = typename Op::State;
   const Layout layout(pieces, kRunThreads, kWarpSize);
-  const int chunk = std::max(1, TUNE("T_TILE", kUsualTileRows) / layout.groups / kRunLoads) * kRunLoads;
+  const int chunk = std::max(1, TUNE("T_TILE", kUsualTileRows) / layout.groups / 8) * 8;
   const int tile_rows = layout.groups * chunk;
   const int64_t tiles = ceil_div(int64_t{runs.sorted.rows}, tile_rows);
-  const Carries<State> carries{workspace.take<int32_t>(tiles),
-                               workspace.take<State>(tiles * pieces),
-                               workspace.take<State>(tiles * pieces)};
+  const int clearing =
+      empty == Empty::kCleared ? ceil_div(int64_t{runs.sorted.keys()}, kRunThreads) : 0;
+  const Carries<State> carries{call.workspace.take<int32_t>(tiles),
+                               call.workspace.take<State>(tiles * pieces),
+                               call.workspace.take<State>(tiles * pieces)};
   const size_t states = kRunThreads * sizeof(State);
   const size_t staged = tile_rows * sizeof(typename Op::Item) + (tile_rows + 8) * sizeof(int);
-  launch(reduce_tiles<Op>, {layout.blocks(tiles), kRunThreads, 2 * states + staged}, stream, runs,
-         op, layout, chunk, carries);
+  auto kernel = reduce_tiles<Op, 4, 4>;
+  if constexpr (kTune) {
+    if (TUNE("T_K", 0) == 1) kernel = reduce_tiles<Op, 8, 3>;
+    if (TUNE("T_K", 0) == 2) kernel = reduce_tiles<Op, 4, 5>;
+    if (TUNE("T_K", 0) == 3) kernel = reduce_tiles<Op, 8, 4>;
+  }
+  launch(kernel, {layout.blocks(clearing + tiles), kRunThreads, 2 * states + staged},
+         call.stream, runs, op, layout, clearing, chunk, carries);
   if (tiles == 1) return;
-  launch(join_tiles<Op>, {layout.blocks(tiles), kRunThreads, states}, stream, op, layout, carries);
+  const int span = std::min(layout.groups, 16);
+  launch(join_tiles<Op>, {layout.blocks(ceil_div(tiles, span)), kRunThreads, states}, call.stream,
+         runs.gate, op, layout, tiles, span, carries);
 }
 
 // The reading half of a reduction over the rows of one array.

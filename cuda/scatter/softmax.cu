@@ -57,11 +57,9 @@ void segment_exponentials(Call& call) {
   dispatch_float(data.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     using A = Acc<T>;
-    fill(peak.as<A>(), peak.size(), -kLargest<A>, call.stream);
-    fill_bytes(total.data, 0, total.bytes(), call.stream);
     dispatch_vector<kWidest<A>>(width, [&](auto v) {
       const RunExponentials<T, v> op{{data.as<T>(), width}, peak.as<A>(), total.as<A>()};
-      reduce_runs(runs, width / v, op, call.workspace, call.stream);
+      reduce_runs(runs, width / v, op, call);
     });
   });
 }

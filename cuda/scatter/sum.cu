@@ -5,31 +5,6 @@
 namespace jax_ext {
 namespace {
 
-template <typename A>
-struct AtomicAdd {
-  using Value = A;
-  A identity = 0;
-
-  __device__ A combine(A a, A b) const { return a + b; }
-  __device__ void update(A* to, A value) const { atomicAdd(to, value); }
-
-  template <int V>
-  __device__ void update(A* to, const Vec<A, V>& values) const {
-#if __CUDA_ARCH__ >= 900
-    if constexpr (std::is_same_v<A, float> && V % 4 == 0) {
-#pragma unroll
-      for (int i = 0; i < V; i += 4) {
-        atomicAdd(reinterpret_cast<float4*>(to + i),
-                  make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]));
-      }
-      return;
-    }
-#endif
-#pragma unroll
-    for (int i = 0; i < V; ++i) atomicAdd(to + i, values[i]);
-  }
-};
-
 template <typename T, int V>
 struct RunSum : RowReader<T, V>, Summing<T, V> {
   using State = typename Summing<T, V>::State;
@@ -53,38 +28,39 @@ struct RunSum : RowReader<T, V>, Summing<T, V> {
 };
 
 template <typename T>
-void add_rows(Call& call, bool onto_table) {
+void add_runs(Call& call, const Runs& runs, bool onto_table) {
+  const Tensor data = call.input("data"), table = call.output("table");
+  const int64_t width = data.size() / runs.sorted.rows;
+  dispatch_vector<kWidest<T>>(width, [&](auto v) {
+    const RunSum<T, v> op{
+        {data.as<T>(), width}, {}, table.data, table.dtype != data.dtype, onto_table};
+    reduce_runs<(v > 1 && (std::is_same_v<T, float> || std::is_same_v<T, __nv_bfloat16>))>(runs, width / v, op, call, onto_table ? Empty::kLeftAlone : Empty::kCleared);
+  });
+}
+
+template <typename T>
+void add_atomically(Call& call, bool onto_table, Gate gate = {}) {
   const Ids ids = read_ids(call);
   const Tensor data = call.input("data"), table = call.output("table");
   const int64_t width = data.size() / ids.rows;
-  const std::string_view strategy = call.text("strategy");
-
-  if (strategy == "sort" || strategy == "plan") {
-    const Runs runs = find_runs(call);
-    if (!onto_table) fill_bytes(table.data, 0, table.bytes(), call.stream);
-    return dispatch_vector<kWidest<T>>(width, [&](auto v) {
-      const RunSum<T, v> op{
-          {data.as<T>(), width}, {}, table.data, table.dtype != data.dtype, onto_table};
-      reduce_runs(runs, width / v, op, call.workspace, call.stream);
-    });
-  }
-
   const auto update = [&](Acc<T>* sums) {
-    // Only floats have vector atomics.
-    constexpr int kVector = std::is_same_v<Acc<T>, float> ? 4 : 1;
-    const AtomicAdd<Acc<T>> op;
-    if (strategy == "walk") {
-      return dispatch_vector<kWidest<T>>(width, [&](auto v) {
-        update_sorted_rows<v>(ids, data.as<T>(), width, sums, op, call.stream);
-      });
-    }
-    dispatch_vector<kVector>(width, [&](auto v) {
-      update_any_rows<v>(ids, data.as<T>(), width, sums, op, call.stream);
+    dispatch_vector<kAddedAtOnce<T>>(width, [&](auto v) {
+      update_rows<v>(ids, data.as<T>(), width, sums, AtomicAdd<Acc<T>>{}, call.stream, gate);
     });
   };
-  if (!onto_table) return with_accumulators<T>(call, table, 0, update);
+  if (!onto_table) return with_accumulators<T>(call, table, 0, update, gate);
   require(sizeof(T) == sizeof(Acc<T>), "atomics cannot add onto a table in half precision");
   update(table.as<Acc<T>>());
+}
+
+template <typename T>
+void add_rows(Call& call, bool onto_table) {
+  const std::string_view strategy = call.text("strategy");
+  if (strategy == "atomics") return add_atomically<T>(call, onto_table);
+  if (strategy != "presorted") return add_runs<T>(call, find_runs(call), onto_table);
+  const Runs runs = runs_if_sorted(call);
+  add_runs<T>(call, runs, onto_table);
+  add_atomically<T>(call, onto_table, {runs.gate.flag, true});
 }
 
 // Signed integers wrap around just as unsigned ones do.

@@ -31,9 +31,15 @@ def _reference(depth: Array, context: Array, ids: Array, size: int, **_: Any) ->
     return dict(pooled=jax.lax.scan(add_plane, empty, planes)[0])
 
 
-def _forward_bytes(strategy: str, batch: int, ids: Any, context: Any, **_: Any) -> int:
+def _choose(by_columns: bool, **call: Any) -> str:
+    return "columns" if by_columns else "plan" if "order" in call else "sort"
+
+
+def _forward_bytes(strategy: str, batch: int, ids: Any, context: Any, size: int, **_: Any) -> int:
     row_bytes = context.shape[-1] * checks.accumulator(context.dtype).itemsize
-    return _strategy.run_bytes(strategy, batch * ids.size, row_bytes)
+    if strategy != "columns":
+        return _strategy.run_bytes(strategy, batch * ids.size, row_bytes)
+    return workspace.pieces(batch * size * row_bytes) if context.dtype.itemsize == 2 else 0
 
 
 def _backward_bytes(batch: int, depth: Any, **_: Any) -> int:
@@ -45,7 +51,7 @@ _splat = Differentiable(
         "lift_splat",
         lambda context, size, **_: {"pooled": ((size, context.shape[-1]), context.dtype)},
         _reference,
-        strategy=lambda **call: "plan" if "order" in call else "sort",
+        strategy=_choose,
         workspace=_forward_bytes,
         indexed=_strategy.longest_axis,
     ),
@@ -91,10 +97,16 @@ def lift_splat(
     given = jax.ShapeDtypeStruct((*located.shape, 3), jnp.int32)
     checks.shape(op, "cells", given, [*weights.shape, 3], why)
 
+    # Summing down image columns beats even a finished sort, but only where they share their cells.
+    flat = located.collapse_z or located.grid[2] == 1
+    by_columns = flat and not checks.static_bool(op, "deterministic", deterministic)
     operands, points = dict(depth=weights, context=rows), located.points
-    if isinstance(points, scatter.Plan):
-        operands |= dict(ids=points.ids, sorted_ids=points.sorted_ids, order=points.order)
-    else:
+    if not isinstance(points, scatter.Plan):
         operands |= dict(ids=points)
-    found = _splat(operands, batch_ndim=1, size=located.size, implementation=implementation)
+    elif by_columns:
+        operands |= dict(ids=points.ids)
+    else:
+        operands |= dict(ids=points.ids, sorted_ids=points.sorted_ids, order=points.order)
+    options: dict[str, Any] = dict(size=located.size, by_columns=by_columns)
+    found = _splat(operands, batch_ndim=1, implementation=implementation, **options)
     return located.unflatten(found["pooled"])

@@ -1,9 +1,9 @@
 """How a reduction runs on the GPU, and the workspace that this takes.
 
-"atomics"  rows stay where they are; hot table rows are combined in shared memory
-"walk"     rows stay where they are; runs of one id are summed in registers, then added atomically
-"sort"     row numbers are sorted by id, and each run is reduced in registers
-"plan"     the same, with the sort already done
+"atomics"    rows stay where they are; hot table rows are combined in shared memory
+"sort"       row numbers are sorted by id, and each run is reduced in registers
+"plan"       the same, with the sort already done
+"presorted"  the same with no sort if the device finds the ids in order, and else "atomics"
 """
 
 from typing import Any
@@ -44,7 +44,7 @@ def for_sum(deterministic: bool, hinted: bool, **call: Any) -> str:
     if (deterministic and rounds) or onto_halves:
         return ordered
     if hinted and ordered == "sort" and width(data, ids) > _NARROW and call["size"] <= ids.size:
-        return "walk"
+        return "presorted"
     return "atomics" if _atomics_suit(**call) else ordered
 
 
@@ -61,8 +61,8 @@ def run_bytes(strategy: str, rows: int, state_bytes: int) -> int:
     """What `find_runs` and `reduce_runs` take. The carries reuse the memory of the sort."""
     tiles = rows // _FEWEST_TILE_ROWS + 1
     carries = workspace.pieces(4 * tiles, tiles * state_bytes, tiles * state_bytes)
-    if strategy == "plan":
-        return carries
+    if strategy != "sort":
+        return carries + workspace.pieces(4)
     return workspace.pieces(4 * rows, 4 * rows) + max(sort_bytes(rows), carries)
 
 
@@ -71,10 +71,10 @@ def reduction_bytes(
 ) -> int:
     """The workspace of a reduction that keeps so many accumulators for each column."""
     columns, item_bytes = width(data, ids), data.dtype.itemsize
-    if strategy in ("sort", "plan"):
-        return run_bytes(strategy, batch * ids.size, accumulators * columns * max(4, item_bytes))
+    runs = run_bytes(strategy, batch * ids.size, accumulators * columns * max(4, item_bytes))
     rounded = item_bytes == 2 and not attrs.get("unrounded")
-    return workspace.pieces(4 * batch * size * columns) if rounded else 0
+    atomics = workspace.pieces(4 * batch * size * columns) if rounded else 0
+    return {"atomics": atomics, "presorted": runs + atomics}.get(strategy, runs)
 
 
 def longest_axis(ids: Any, size: int, **_: Any) -> int:

@@ -29,17 +29,18 @@ def hostile_cells(rng, shape):
 @pytest.mark.parametrize(
     ("shape", "channels", "dtype", "mode"),
     [
-        ((2, 2, 35, 5, 7), 80, "float32", "cells"),
-        ((1, 1, 9, 37, 3), 27, "float16", "cells"),
+        ((2, 2, 35, 5, 7), 80, "float32", "columns"),
+        ((1, 1, 9, 37, 3), 27, "float16", "columns"),
         ((1, 3, 33, 3, 5), 104, "bfloat16", "plan"),
-        ((2, 1, 67, 6, 9), 1, "float64", "deterministic"),
+        ((2, 1, 67, 6, 9), 1, "float64", "sort"),
+ ((2, 1, 17, 18, 3), 3, "float64", "columns"),
     ],
 )
 def test_lift_splat(shape, channels, dtype, mode):
     @jax.jit
     def run(depth, context, cells, d_pooled):
         cells = bev.plan(cells, GRID, **CUDA) if mode == "plan" else cells
-        options = dict(deterministic=mode == "deterministic", **CUDA)
+        options = dict(deterministic=mode != "columns", **CUDA)
         pooled, pull = jax.vjp(
             lambda *x: bev.lift_splat(*x, cells, GRID, **options), depth, context
         )

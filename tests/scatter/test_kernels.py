@@ -43,6 +43,7 @@ def check_reduction(name, rows, width, size, dtype, *, planned=False, **options)
         ("sum", 701, 40, 13, "bfloat16", dict(indices_are_sorted=True)),
         ("sum", 4001, 3, 50, "float64", dict(deterministic=True)),
         ("sum", 1103, 132, 9, "float32", dict(planned=True)),
+        ("sum", 9001, 32, 300, "float16", dict(deterministic=True)),
         ("max", 3001, 3, 40, "float32", {}),
         ("min", 3001, 2, 40, "bfloat16", {}),
         ("argmin", 1201, 20, 9, "bfloat16", {}),
@@ -61,6 +62,15 @@ def test_reductions(name, rows, width, size, dtype, options):
 def test_wide_rows_are_sorted(name, dtype):
     with as_if_large():
         check_reduction(name, 900, 40, 17, dtype)
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 0), (70, 0), (0, 70), (70, 70)])
+def test_sorted_ids_with_padding_at_either_end(before, after):
+    rng = np.random.default_rng(5)
+    ids = np.pad(draw_ids(rng, "sorted", 1200 - before - after, 420), (before, after), constant_values=-1)
+    data = rng.normal(size=(1200, 36)).astype(np.float32)
+    found = scatter.segment_sum(data, ids, 400, indices_are_sorted=True, **CUDA)
+    assert_close(found, oracles.segment("sum", data, ids, 400))
 
 
 @pytest.mark.hostile
@@ -97,7 +107,7 @@ def test_a_corrupt_plan_stays_within_its_buffers():
     rng = np.random.default_rng(3)
     ids, sorted_ids, order = (draw_ids(rng, "hostile", 3001, n) for n in (3, 3, 3001))
     corrupt = scatter.Plan(ids, sorted_ids, order, 3, 3001)
-    sums = scatter.segment_sum(np.ones((3001, 20), "f4"), corrupt, **CUDA)
+    sums = scatter.spread_add(np.zeros((3, 20), "f4"), np.ones((3001, 20), "f4"), corrupt, **CUDA)
     assert ((sums >= 0) & (sums <= 3001)).all()
 
 

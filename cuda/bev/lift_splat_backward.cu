@@ -1,0 +1,158 @@
+// The backward pass goes by pixel. A few lanes keep its context row and that row's gradient in
+// registers, and walk along its ray. A warp holds pixels of one image column, whose rays mostly
+// cross the same cells, so that they share their reads of the cells' gradients.
+#include "bev/frustum.cuh"
+
+namespace jax_ext {
+namespace {
+
+constexpr int kPatch = 4;  // a block covers kPatch x kPatch pixels
+constexpr int kPixels = kPatch * kPatch;
+constexpr int kLanes = kWarpSize / kPatch;  // for each pixel
+constexpr int kPieces = 3;                  // for each lane; more channels take more passes
+constexpr int kDepths = 32;                 // staged at a time
+constexpr int kThreads = kPixels * kLanes;
+
+template <typename T>
+struct Gradients {
+  const T* depth;
+  const T* context;
+  const T* d_pooled;
+  T* d_depth;       // may be null
+  T* d_context;     // may be null
+  Acc<T>* partial;  // d_depth over the channels of the passes so far
+};
+
+// The pixels of the calling block, numbered down the columns.
+struct Patch {
+  Frustum frustum;
+  int image, top, left;
+
+  __device__ explicit Patch(const Frustum& frustum) : frustum(frustum) {
+    const int across = ceil_div(frustum.width, kPatch), down = ceil_div(frustum.height, kPatch);
+    left = blockIdx.x % across * kPatch;
+    top = blockIdx.x / across % down * kPatch;
+    image = blockIdx.x / across / down;
+  }
+
+  // The place of a pixel in plane `plane` of an array of [height, width] planes; -1 outside.
+  __device__ int place(int plane, int pixel) const {
+    const int y = top + pixel % kPatch, x = left + pixel / kPatch;
+    const bool inside = y < frustum.height && x < frustum.width;
+    return inside ? (plane * frustum.height + y) * frustum.width + x : -1;
+  }
+
+  // Calls `fn(step, pixel, point)` for kDepths depths from `first`, adjacent threads taking
+  // adjacent points. `point` is -1 outside the frustum.
+  template <typename Fn>
+  __device__ void for_points(int first, Fn&& fn) const {
+    const int pixel = threadIdx.x % kPatch * kPatch + threadIdx.x / kPatch % kPatch;
+#pragma unroll
+    for (int i = 0; i < kDepths * kPixels; i += kThreads) {
+      const int step = (i + threadIdx.x) / kPixels;
+      const bool inside = first + step < frustum.depths;
+      fn(step, pixel, inside ? place(image * frustum.depths + first + step, pixel) : -1);
+    }
+  }
+};
+
+template <typename T, int V>
+__global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 8 : 1)
+    walk_rays(Ids ids, Frustum frustum, Gradients<T> g) {
+  using A = Acc<T>;
+  __shared__ int cells[kDepths][kPixels];
+  __shared__ A weights[kDepths][kPixels], dots[kDepths][kPixels];
+  const Patch patch(frustum);
+  const int pixel = threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
+  const int64_t channels = frustum.channels, row = patch.place(patch.image, pixel);
+
+  for (int64_t pass = 0; pass < channels; pass += kLanes * kPieces * V) {
+    const int64_t channel = pass + lane * V;
+    const auto has = [&](int k) { return row >= 0 && channel + k * kLanes * V < channels; };
+    Vec<A, V> context[kPieces] = {}, d_context[kPieces] = {};
+#pragma unroll
+    for (int k = 0; k < kPieces; ++k) {
+      if (!has(k)) continue;
+      context[k] = cast_vec<A>(load_vec<V>(g.context + row * channels + channel + k * kLanes * V));
+    }
+
+    for (int first = 0; first < frustum.depths; first += kDepths) {
+      patch.for_points(first, [&](int step, int at, int point) {
+        const int cell = point < 0 ? kNoKey : ids.key(point);
+        const A weight = point < 0 ? A(0) : static_cast<A>(g.depth[point]);
+        cells[step][at] = cell;
+        weights[step][at] = cell == kNoKey ? A(0) : weight;
+      });
+      __syncthreads();
+
+      const int steps = min(kDepths, frustum.depths - first);
+#pragma unroll 2
+      for (int step = 0; step < steps; ++step) {
+        const int cell = cells[step][pixel];
+        const A weight = weights[step][pixel];
+        Vec<T, V> d_cell[kPieces] = {};
+#pragma unroll
+        for (int k = 0; k < kPieces; ++k) {
+          if (cell == kNoKey || !has(k)) continue;
+          d_cell[k] = load_vec<V>(g.d_pooled + cell * channels + channel + k * kLanes * V);
+        }
+        A dot = 0;
+#pragma unroll
+        for (int k = 0; k < kPieces; ++k) {
+#pragma unroll
+          for (int i = 0; i < V; ++i) {
+            dot += static_cast<A>(d_cell[k][i]) * context[k][i];
+            d_context[k][i] += static_cast<A>(d_cell[k][i]) * weight;
+          }
+        }
+#pragma unroll
+        for (int gap = kLanes / 2; gap > 0; gap /= 2) dot += __shfl_xor_sync(kFullMask, dot, gap);
+        if (lane == 0) dots[step][pixel] = cell == kNoKey ? A(0) : dot;
+      }
+      __syncthreads();
+
+      patch.for_points(first, [&](int step, int at, int point) {
+        if (point < 0 || !g.d_depth) return;
+        const A dot = dots[step][at] + (pass > 0 ? g.partial[point] : A(0));
+        if (pass + kLanes * kPieces * V < channels) {
+          g.partial[point] = dot;
+        } else {
+          g.d_depth[point] = static_cast<T>(dot);
+        }
+      });
+    }
+
+#pragma unroll
+    for (int k = 0; k < kPieces; ++k) {
+      if (!g.d_context || !has(k)) continue;
+      store_vec(g.d_context + row * channels + channel + k * kLanes * V, cast_vec<T>(d_context[k]));
+    }
+  }
+}
+
+void lift_splat_backward(Call& call) {
+  const Frustum frustum(call);
+  const Ids ids = read_ids(call);
+  const int64_t patches =
+      frustum.images * ceil_div(frustum.height, kPatch) * ceil_div(frustum.width, kPatch);
+  dispatch_float(call.input("depth").dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    T* d_depth = call.output("d_depth").as<T>();
+    Acc<T>* partial = nullptr;
+    if constexpr (std::is_same_v<T, Acc<T>>) {
+      partial = d_depth;
+    } else {
+      partial = call.workspace.take<Acc<T>>(ids.rows);
+    }
+    const Gradients<T> g{call.input("depth").as<T>(),    call.input("context").as<T>(),
+                         call.input("d_pooled").as<T>(), d_depth,
+                         call.output("d_context").as<T>(), partial};
+    dispatch_vector<kWidest<Acc<T>>>(frustum.channels, [&](auto v) {
+      launch(walk_rays<T, v>, {blocks_for(patches, 1), kThreads}, call.stream, ids, frustum, g);
+    });
+  });
+}
+JAX_EXT_HANDLER(lift_splat_backward);
+
+}  // namespace
+}  // namespace jax_ext
