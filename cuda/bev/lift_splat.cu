@@ -39,9 +39,12 @@ template <typename T>
 void splat_runs(Call& call, const Frustum& frustum) {
   const Runs runs = find_runs(call);
   dispatch_vector<kWidest<T>>(frustum.channels, [&](auto v) {
-    const Splat<T, v> op{{}, frustum, call.input("depth").as<T>(), call.input("context").as<T>(),
+    const Splat<T, v> op{{},
+                         frustum,
+                         call.input("depth").as<T>(),
+                         call.input("context").as<T>(),
                          call.output("pooled").as<T>()};
-    reduce_runs<(v > 1 && std::is_same_v<T, float>)>(runs, frustum.channels / v, op, call);
+    reduce_runs(runs, frustum.channels / v, op, call);
   });
 }
 
@@ -68,6 +71,20 @@ struct Strip {
     return (plane * frustum.height + top + row) * frustum.width + x;
   }
 };
+
+constexpr int kSeveral = -2;
+
+// The one cell that all kept points of a strip fall in, kNoKey if none is kept, or else kSeveral.
+__device__ int shared_cell(const Vec<int, kStripRows>& cells) {
+  int highest = kNoKey;
+  unsigned lowest = kNoKey;
+#pragma unroll
+  for (int row = 0; row < kStripRows; ++row) {
+    highest = max(highest, cells[row]);
+    lowest = min(lowest, static_cast<unsigned>(cells[row]));
+  }
+  return static_cast<unsigned>(highest) == lowest ? highest : kSeveral;
+}
 
 template <typename T, int V, int kStripDepths>
 __global__ void __launch_bounds__(kStripThreads, sizeof(T) < 8 ? 2 : 1)
@@ -118,12 +135,24 @@ __global__ void __launch_bounds__(kStripThreads, sizeof(T) < 8 ? 2 : 1)
   for (int first = at.group * kStride; first < at.group * kStride + kPoints; first += kStripRows) {
     const auto cell = load_vec<kStripRows>(cells + first);
     const auto weight = load_vec<kStripRows>(weights + first);
+    const auto add = [&](int row) {
+#pragma unroll
+      for (int i = 0; i < V; ++i) {
+        if (cell[row] != kNoKey) sum[i] += weight[row] * static_cast<A>(rows[row][i]);
+      }
+    };
+    const int shared = shared_cell(cell);
+    if (shared == kNoKey) continue;
+    if (shared != kSeveral) {  // the usual case, which needs no more branches
+      if (shared != current) move_to(shared);
+#pragma unroll
+      for (int row = 0; row < kStripRows; ++row) add(row);
+      continue;
+    }
 #pragma unroll
     for (int row = 0; row < kStripRows; ++row) {
-      if (cell[row] == kNoKey) continue;
-      if (cell[row] != current) move_to(cell[row]);
-#pragma unroll
-      for (int i = 0; i < V; ++i) sum[i] += weight[row] * static_cast<A>(rows[row][i]);
+      if (cell[row] != kNoKey && cell[row] != current) move_to(cell[row]);
+      add(row);
     }
   }
   move_to(kNoKey);
@@ -136,13 +165,14 @@ void splat_columns(Call& call, const Frustum& frustum) {
     dispatch_vector<kAddedAtOnce<T>>(frustum.channels, [&](auto v) {
       Layout layout(frustum.channels / v, TUNE("T_THREADS", kStripThreads), kWarpSize);
       layout.groups = std::min(layout.groups, kMostStrips);
-      const int kStripDepths = TUNE("T_DEPTHS", 16);
+      const int kStripDepths = TUNE("T_DEPTHS", 8);
       const Grid grid{
           layout.blocks(ceil_div(strips, layout.groups) * ceil_div(frustum.depths, kStripDepths)),
           dim3(layout.groups * layout.lanes),
           layout.groups * (kStripDepths * kStripRows + 4) * (sizeof(Acc<T>) + sizeof(int))};
-      launch(kStripDepths == 16 ? splat_strips<T, v, 16> : splat_strips<T, v, 8>, grid, call.stream, read_ids(call), frustum, layout,
-             call.input("depth").as<T>(), call.input("context").as<T>(), pooled);
+      launch(kStripDepths == 4 ? splat_strips<T, v, 4> : splat_strips<T, v, 8>, grid, call.stream,
+             read_ids(call), frustum, layout, call.input("depth").as<T>(),
+             call.input("context").as<T>(), pooled);
     });
   });
 }

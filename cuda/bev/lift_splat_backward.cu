@@ -144,8 +144,8 @@ void lift_splat_backward(Call& call) {
     } else {
       partial = call.workspace.take<Acc<T>>(ids.rows);
     }
-    const Gradients<T> g{call.input("depth").as<T>(),    call.input("context").as<T>(),
-                         call.input("d_pooled").as<T>(), d_depth,
+    const Gradients<T> g{call.input("depth").as<T>(),      call.input("context").as<T>(),
+                         call.input("d_pooled").as<T>(),   d_depth,
                          call.output("d_context").as<T>(), partial};
     dispatch_vector<kWidest<Acc<T>>>(frustum.channels, [&](auto v) {
       launch(walk_rays<T, v>, {blocks_for(patches, 1), kThreads}, call.stream, ids, frustum, g);

@@ -121,8 +121,8 @@ __device__ void merge_neighbours(const Op& op, int lanes, int& key,
 
 template <typename T, int V, typename Op>
 __global__ void __launch_bounds__(kCachedThreads)
-    update_through_cache(Gate gate, Ids ids, const T* data, typename Op::Value* table, Op op, Layout layout,
-                         int64_t tile_rows, int lines) {
+    update_through_cache(Gate gate, Ids ids, const T* data, typename Op::Value* table, Op op,
+                         Layout layout, int64_t tile_rows, int lines) {
   if (gate.closed()) return;
   const Place at(layout);
   const int64_t begin = at.tile * tile_rows, end = min(begin + tile_rows, int64_t{ids.rows});
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kCachedThreads)
       auto values = cast_vec<typename Op::Value>(loaded[i]);
       if (layout.lanes <= kWarpSize / 2) merge_neighbours(op, layout.lanes, key, values);
       if (key != kNoKey && !cache.absorb(key, at, values)) {
-        op.update(table + (key * layout.pieces + at.piece) * V, values);
+        op.update(table + (int64_t{key} * layout.pieces + at.piece) * V, values);
       }
     }
   }
@@ -156,25 +156,28 @@ __global__ void __launch_bounds__(kCachedThreads)
   for (int bucket = at.group; bucket < cache.buckets; bucket += layout.groups) {
     const int key = cache.owners[bucket];
     if (key == kNoKey) continue;
-    op.update(table + (key * layout.pieces + at.piece) * V, cache.total(bucket, at.lane));
+    op.update(table + (int64_t{key} * layout.pieces + at.piece) * V, cache.total(bucket, at.lane));
   }
 }
 
 template <int V, typename T, typename Op>
-void update_rows(const Ids& ids, const T* data, int64_t width, typename Op::Value* table,
- const Op& op, cudaStream_t stream, Gate gate = {}) {
+void update_rows(const Call& call, const T* data, int64_t width, typename Op::Value* table,
+                 const Op& op, Gate gate = {}) {
+  const Ids ids = read_ids(call);
   const Layout layout(width / V, kCachedThreads, 2 * kWarpSize);
   const int64_t step = layout.groups * kCachedLoads;
-  const int64_t most_tiles = std::max(1, TUNE("T_BLOCKS", 1) * multiprocessors() / layout.slabs);
+  const int64_t most_tiles = std::max(1, multiprocessors() / layout.slabs);
   const int64_t tile_rows = ceil_div(ceil_div(int64_t{ids.rows}, most_tiles), step) * step;
-  // The rest of the multiprocessor's memory serves as L1, which the loads in flight need.
-  const int budget = std::min(shared_memory_limit(), TUNE("T_CACHE", 160) * 1024);
+  // The rest of the multiprocessor's memory serves as L1, which the loads in flight need. Sorted
+  // rows gain more from that than from the cache.
+  const bool likely_sorted = call.flag("hinted") && !gate.flag;
+  const int budget = std::min(shared_memory_limit(), (likely_sorted ? 28 : 192) * 1024);
   const size_t line_bytes = layout.lanes * V * sizeof(typename Op::Value) + sizeof(int);
   const int lines = std::min<int64_t>(
       {int64_t(budget / line_bytes), tile_rows / kCachedLoads, int64_t{kWarpSize} * ids.keys()});
   const dim3 blocks = layout.blocks(ceil_div(int64_t{ids.rows}, tile_rows));
-  launch(update_through_cache<T, V, Op>, {blocks, kCachedThreads, lines * line_bytes}, stream, gate, ids,
-         data, table, op, layout, tile_rows, lines);
+  launch(update_through_cache<T, V, Op>, {blocks, kCachedThreads, lines * line_bytes}, call.stream,
+         gate, ids, data, table, op, layout, tile_rows, lines);
 }
 
 constexpr int kTableThreads = 512;

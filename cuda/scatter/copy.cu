@@ -22,7 +22,9 @@ struct CopyOut {
 
   __device__ W read(int, int64_t, int64_t in_table) const { return __ldg(table + in_table); }
   // A streaming store, so that the table stays in the cache.
-  __device__ void write(int64_t in_rows, int64_t, W word) const { __stcs(data + in_rows, word); }
+  __device__ void write(int64_t in_rows, int64_t, bool kept, W word) const {
+    __stcs(data + in_rows, kept ? word : W{});
+  }
 };
 
 void gather(Call& call) {
@@ -43,9 +45,11 @@ struct CopyIn {
   const W* data;  // null stands for zeros
   W* table;
 
-  __device__ W read(int, int64_t in_rows, int64_t) const { return data ? data[in_rows] : W{}; }
-  __device__ void write(int64_t, int64_t in_table, W word) const {
-    if (in_table != kNoKey) table[in_table] = word;
+  __device__ W read(int, int64_t in_rows, int64_t) const {
+    return data ? __ldg(data + in_rows) : W{};
+  }
+  __device__ void write(int64_t, int64_t in_table, bool kept, W word) const {
+    if (kept) table[in_table] = word;
   }
 };
 

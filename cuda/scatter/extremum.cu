@@ -34,6 +34,7 @@ struct AtomicExtremum {
   using Unsigned = std::make_unsigned_t<Signed>;
   A identity;
   bool smallest;
+  bool peek;
 
   __device__ A combine(A a, A b) const {
     return beats(reverse_if(smallest, b), reverse_if(smallest, a)) ? b : a;
@@ -54,7 +55,19 @@ struct AtomicExtremum {
     }
   }
 
-  __device__ void update(A* to, const Vec<A, 1>& values) const { update(to, values[0]); }
+  // There is no vector atomic for this, but most values lose to what a plain read finds there.
+  template <int V>
+  __device__ void update(A* to, const Vec<A, V>& values) const {
+    if (V == 1 && !peek) return update(to, values[0]);
+    const auto word = __ldcg(reinterpret_cast<const Word<sizeof values>*>(to));
+    Vec<A, V> found;
+    memcpy(&found, &word, sizeof found);
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      if (!beats(reverse_if(smallest, found[i]), reverse_if(smallest, values[i])))
+        update(to + i, values[i]);
+    }
+  }
 };
 
 template <typename T, int V>
@@ -116,12 +129,14 @@ void find_extrema(Call& call) {
     require(!arg, "atomics cannot tell which row holds an extremum");
     const A worst = reverse_if(smallest, A(kLowest<A>));
     return with_accumulators<T>(call, best, worst, [&](A* table) {
-      const AtomicExtremum<A> op{worst, smallest};
-      update_rows<1>(ids, data.as<T>(), width, table, op, call.stream);
+      const AtomicExtremum<A> op{worst, smallest, bool(TUNE("T_PEEK", 0))};
+      dispatch_vector<kWidest<A>>(TUNE("T_V1", 0) ? 1 : width, [&](auto v) {
+        update_rows<v>(call, data.as<T>(), width, table, op);
+      });
     });
   }
   const Runs runs = find_runs(call);
-  dispatch_vector<std::min(4, kWidest<T>)>(width, [&](auto v) {
+  dispatch_vector<kWidest<A>>(width, [&](auto v) {
     const RunExtremum<T, v> op{
         {data.as<T>(), width}, best.as<T>(), arg.as<int32_t>(), ids.rows_each, smallest};
     reduce_runs(runs, width / v, op, call);
@@ -153,8 +168,8 @@ struct Route {
     for (int i = 0; i < V; ++i) values[i] = chosen[i] == own_row ? values[i] : Bits{0};
     return values;
   }
-  __device__ void write(int64_t in_rows, int64_t, const Value& values) const {
-    data[in_rows] = values;
+  __device__ void write(int64_t in_rows, int64_t, bool kept, const Value& values) const {
+    data[in_rows] = kept ? values : Value{};
   }
 };
 

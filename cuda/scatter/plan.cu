@@ -12,7 +12,7 @@ __global__ void make_pairs(Ids ids, uint32_t stride, uint32_t* keys, int32_t* ro
   const int64_t row = global_thread();
   if (row >= ids.rows) return;
   const uint32_t id = min(static_cast<uint32_t>(ids.values[row]), uint32_t(ids.segments));
-  keys[row] = stride == 0 ? id : ids.element_of(row) * stride + id;
+  keys[row] = ids.element_of(row) * stride + id;
   rows[row] = row;
 }
 

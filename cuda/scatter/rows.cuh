@@ -9,9 +9,26 @@
 
 namespace jax_ext {
 
-inline int TUNE(const char* name, int usual) { const char* v = getenv(name); return v ? atoi(v) : usual; }
+inline int TUNE(const char* name, int usual) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : usual;
+}
 
 constexpr int kNoKey = -1;
+
+// Divides numbers from 0 to 2^31 - 1 by multiplying, since a GPU has no instruction that divides.
+class Divisor {
+ public:
+  explicit Divisor(int32_t divisor) {
+    while ((int64_t{1} << (shift_ - 31)) < divisor) ++shift_;
+    factor_ = ceil_div(uint64_t{1} << shift_, divisor);
+  }
+  __device__ int divide(uint32_t number) const { return uint64_t{number} * factor_ >> shift_; }
+
+ private:
+  int shift_ = 31;
+  uint32_t factor_;
+};
 
 // The ids of a whole batch. A row's key is its row in the batch's tables, laid end to end.
 struct Ids {
@@ -19,13 +36,13 @@ struct Ids {
   int32_t rows;       // in the whole batch
   int32_t rows_each;  // in one batch element
   int32_t segments;   // in one batch element
+  Divisor by_rows_each;
 
-  __device__ int element_of(int row) const { return row < rows_each ? 0 : row / rows_each; }
+  __device__ int element_of(int row) const { return by_rows_each.divide(row); }
 
   __device__ int key_for(int id, int row) const {
-    return static_cast<unsigned>(id) < static_cast<unsigned>(segments)
-               ? element_of(row) * segments + id
-               : kNoKey;
+    const unsigned key = static_cast<unsigned>(element_of(row)) * segments + id;
+    return static_cast<unsigned>(id) < static_cast<unsigned>(segments) ? key : kNoKey;
   }
 
   __device__ int key(int64_t row) const { return row < rows ? key_for(values[row], row) : kNoKey; }
@@ -35,9 +52,8 @@ struct Ids {
 
 inline Ids read_ids(const Call& call, std::string_view name = "ids") {
   const Tensor ids = call.input(name);
-  return {ids.as<int32_t>(), static_cast<int32_t>(ids.size()),
-          static_cast<int32_t>(ids.size() / call.batch()),
-          static_cast<int32_t>(call.integer("size"))};
+  const int32_t rows = ids.size(), rows_each = rows / call.batch(), segments = call.integer("size");
+  return {ids.as<int32_t>(), rows, rows_each, segments, Divisor(rows_each)};
 }
 
 // `table` shares the buffer of `source`, except that XLA forgets this when it shards a call.
@@ -59,29 +75,33 @@ struct Gate {
 // A row is cut into pieces, one vector each. A group of `lanes` threads holds a slab of adjacent
 // pieces of one row. A block holds `groups` of them, and covers one slab of one tile of rows.
 struct Layout {
-  int64_t pieces;
-  int slabs, lanes, groups;
+  int pieces, slabs, lanes, groups;
+  Divisor by_slabs, by_lanes;
 
   Layout(int64_t pieces, int threads, int most_lanes)
       : pieces(pieces),
         slabs(ceil_div(pieces, most_lanes)),
         lanes(ceil_div(pieces, slabs)),
-        groups(threads / lanes) {}
+        groups(threads / lanes),
+        by_slabs(slabs),
+        by_lanes(lanes) {
+    require(pieces < INT_MAX - threads, "a row has too many elements");
+  }
 
   dim3 blocks(int64_t tiles) const { return blocks_for(tiles * slabs, 1); }
 };
 
 // Where in a layout the calling thread is.
 struct Place {
-  int64_t tile, piece;
-  int group, lane;
+  int64_t tile;
+  int group, lane, piece;
   bool active;
 
   __device__ explicit Place(const Layout& layout)
-      : tile(blockIdx.x / layout.slabs),
-        group(threadIdx.x / layout.lanes),
-        lane(threadIdx.x % layout.lanes) {
-    piece = static_cast<int64_t>(blockIdx.x % layout.slabs) * layout.lanes + lane;
+      : tile(layout.by_slabs.divide(blockIdx.x)),
+        group(layout.by_lanes.divide(threadIdx.x)),
+        lane(threadIdx.x - group * layout.lanes) {
+    piece = (blockIdx.x - static_cast<unsigned>(tile) * layout.slabs) * layout.lanes + lane;
     active = group < layout.groups && piece < layout.pieces;
   }
 };
@@ -131,32 +151,30 @@ __global__ void __launch_bounds__(kMapThreads) map_pieces(Ids ids, Layout layout
   constexpr int kRows = kMapRows<Map>;
   const Place at(layout);
   if (!at.active) return;
-  const int64_t first = at.tile * layout.groups * kRows + at.group;
-  int keys[kRows];
+  const unsigned first = at.tile * layout.groups * kRows + at.group;
+  const auto offset = [&](int row) { return int64_t{row} * layout.pieces + at.piece; };
+  // A load behind a branch would wait for the one before, so threads past the end repeat the last
+  // row.
+  int rows[kRows], keys[kRows];
   typename Map::Value values[kRows];
 #pragma unroll
-  for (int i = 0; i < kRows; ++i) keys[i] = ids.key(first + i * layout.groups);
-#pragma unroll
   for (int i = 0; i < kRows; ++i) {
-    const int64_t row = first + i * layout.groups;
-    values[i] = {};
-    if (keys[i] != kNoKey) {
-      values[i] = map.read(row, row * layout.pieces + at.piece, keys[i] * layout.pieces + at.piece);
-    }
+    rows[i] = min(first + i * layout.groups, ids.rows - 1u);
+    keys[i] = ids.key_for(ids.values[rows[i]], rows[i]);
   }
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
-    const int64_t row = first + i * layout.groups;
-    if (row < ids.rows) {
-      map.write(row * layout.pieces + at.piece,
-                keys[i] == kNoKey ? kNoKey : keys[i] * layout.pieces + at.piece, values[i]);
-    }
+    values[i] = map.read(rows[i], offset(rows[i]), offset(max(keys[i], 0)));
+  }
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    map.write(offset(rows[i]), offset(keys[i]), keys[i] != kNoKey, values[i]);
   }
 }
 
 // Visits each piece of each row, along with the same piece of the table row that its id names.
-//   Value read(row, in_rows, in_table)     is skipped for a dropped row, whose value is zero;
-//   void write(in_rows, in_table, value)   gets kNoKey as `in_table` for it.
+//   Value read(row, in_rows, in_table)           gets table row 0 for a row that is not kept
+//   void write(in_rows, in_table, kept, value)
 // Both offsets count pieces.
 template <typename Map>
 void map_rows(const Ids& ids, int64_t pieces, const Map& map, cudaStream_t stream) {

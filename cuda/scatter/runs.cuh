@@ -66,6 +66,7 @@ Runs find_runs(Call& call);
 Runs runs_if_sorted(Call& call);
 
 constexpr int kRunThreads = 256;
+constexpr int kRunLoads = 4;         // that each thread has in flight
 constexpr int kUsualTileRows = 512;  // no tile has fewer than half as many: see _strategy.py
 
 // The parts of the runs that cross from tile to tile.
@@ -78,7 +79,7 @@ struct Carries {
 
 // Reduces one group's chunk of a tile. Runs inside it are stored, and one that began earlier goes
 // to `head`. Returns the part of the run that goes on past it.
-template <int kRunLoads, typename Op>
+template <typename Op>
 __device__ typename Op::State reduce_chunk(const Op& op, const int* keys,
                                            const typename Op::Item* items, int rows, int64_t piece,
                                            typename Op::State& head) {
@@ -120,8 +121,8 @@ __device__ void clear_segments(const Runs& runs, const Op& op, const Layout& lay
 }
 
 // The blocks of the first `clearing` tiles clear segments, and the others reduce rows.
-template <typename Op, int kRunLoads, int kBlocks>
-__global__ void __launch_bounds__(kRunThreads, kBlocks)
+template <typename Op>
+__global__ void __launch_bounds__(kRunThreads, 4)
     reduce_tiles(Runs runs, Op op, Layout layout, int clearing, int chunk,
                  Carries<typename Op::State> carries) {
   using State = typename Op::State;
@@ -154,7 +155,7 @@ __global__ void __launch_bounds__(kRunThreads, kBlocks)
   State tail = op.identity();
   if (at.active) {
     const int first = at.group * chunk;
-    tail = reduce_chunk<kRunLoads>(op, keys + first, items + first, chunk, at.piece, heads[threadIdx.x]);
+    tail = reduce_chunk(op, keys + first, items + first, chunk, at.piece, heads[threadIdx.x]);
   }
 
   // Scan the groups' tails, so that each holds all of its run that lies in this tile so far.
@@ -189,22 +190,21 @@ template <typename Op>
 __device__ typename Op::State merge_tails(const Op& op, const Carries<typename Op::State>& carries,
                                           int key, int64_t last, int stride, int64_t pieces,
                                           int64_t piece) {
-  constexpr int kLoads = 4;
   auto state = op.identity();
-  for (bool more = true; more; last -= kLoads * stride) {
-    typename Op::State parts[kLoads];
-    bool ours[kLoads];
+  for (bool more = true; more; last -= kRunLoads * stride) {
+    typename Op::State parts[kRunLoads];
+    bool ours[kRunLoads];
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
+    for (int i = 0; i < kRunLoads; ++i) {
       ours[i] = last >= i * stride && carries.keys[last - i * stride] == key;
     }
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
+    for (int i = 0; i < kRunLoads; ++i) {
       parts[i] = ours[i] ? carries.tails[(last - i * stride) * pieces + piece] : op.identity();
     }
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) state = op.merge(parts[i], state);
-    more = ours[kLoads - 1];
+    for (int i = 0; i < kRunLoads; ++i) state = op.merge(parts[i], state);
+    more = ours[kRunLoads - 1];
   }
   return state;
 }
@@ -252,12 +252,12 @@ __global__ void __launch_bounds__(kRunThreads)
 
 enum class Empty { kCleared, kLeftAlone };  // what becomes of the segments that have no rows
 
-template <bool kTune = false, typename Op>
+template <typename Op>
 void reduce_runs(const Runs& runs, int64_t pieces, const Op& op, Call& call,
                  Empty empty = Empty::kCleared) {
   using State = typename Op::State;
   const Layout layout(pieces, kRunThreads, kWarpSize);
-  const int chunk = std::max(1, TUNE("T_TILE", kUsualTileRows) / layout.groups / 8) * 8;
+  const int chunk = std::max(1, kUsualTileRows / layout.groups / kRunLoads) * kRunLoads;
   const int tile_rows = layout.groups * chunk;
   const int64_t tiles = ceil_div(int64_t{runs.sorted.rows}, tile_rows);
   const int clearing =
@@ -267,13 +267,7 @@ void reduce_runs(const Runs& runs, int64_t pieces, const Op& op, Call& call,
                                call.workspace.take<State>(tiles * pieces)};
   const size_t states = kRunThreads * sizeof(State);
   const size_t staged = tile_rows * sizeof(typename Op::Item) + (tile_rows + 8) * sizeof(int);
-  auto kernel = reduce_tiles<Op, 4, 4>;
-  if constexpr (kTune) {
-    if (TUNE("T_K", 0) == 1) kernel = reduce_tiles<Op, 8, 3>;
-    if (TUNE("T_K", 0) == 2) kernel = reduce_tiles<Op, 4, 5>;
-    if (TUNE("T_K", 0) == 3) kernel = reduce_tiles<Op, 8, 4>;
-  }
-  launch(kernel, {layout.blocks(clearing + tiles), kRunThreads, 2 * states + staged},
+  launch(reduce_tiles<Op>, {layout.blocks(clearing + tiles), kRunThreads, 2 * states + staged},
          call.stream, runs, op, layout, clearing, chunk, carries);
   if (tiles == 1) return;
   const int span = std::min(layout.groups, 16);

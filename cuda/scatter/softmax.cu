@@ -82,8 +82,8 @@ struct Weigh {
     for (int i = 0; i < V; ++i) values[i] = exp(values[i] - peak[i]) * scale[i];
     return cast_vec<T>(values);
   }
-  __device__ void write(int64_t in_rows, int64_t, const Value& values) const {
-    weights[in_rows] = values;
+  __device__ void write(int64_t in_rows, int64_t, bool kept, const Value& values) const {
+    weights[in_rows] = kept ? values : Value{};
   }
 };
 

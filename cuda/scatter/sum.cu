@@ -34,18 +34,17 @@ void add_runs(Call& call, const Runs& runs, bool onto_table) {
   dispatch_vector<kWidest<T>>(width, [&](auto v) {
     const RunSum<T, v> op{
         {data.as<T>(), width}, {}, table.data, table.dtype != data.dtype, onto_table};
-    reduce_runs<(v > 1 && (std::is_same_v<T, float> || std::is_same_v<T, __nv_bfloat16>))>(runs, width / v, op, call, onto_table ? Empty::kLeftAlone : Empty::kCleared);
+    reduce_runs(runs, width / v, op, call, onto_table ? Empty::kLeftAlone : Empty::kCleared);
   });
 }
 
 template <typename T>
 void add_atomically(Call& call, bool onto_table, Gate gate = {}) {
-  const Ids ids = read_ids(call);
   const Tensor data = call.input("data"), table = call.output("table");
-  const int64_t width = data.size() / ids.rows;
+  const int64_t width = data.size() / call.input("ids").size();
   const auto update = [&](Acc<T>* sums) {
     dispatch_vector<kAddedAtOnce<T>>(width, [&](auto v) {
-      update_rows<v>(ids, data.as<T>(), width, sums, AtomicAdd<Acc<T>>{}, call.stream, gate);
+      update_rows<v>(call, data.as<T>(), width, sums, AtomicAdd<Acc<T>>{}, gate);
     });
   };
   if (!onto_table) return with_accumulators<T>(call, table, 0, update, gate);
@@ -70,7 +69,8 @@ void add_rows(Call& call, bool onto_table) {
   if (dtype == DType::kI64 || dtype == DType::kU64) {
     return add_rows<unsigned long long>(call, onto_table);
   }
-  dispatch_float(dtype, [&](auto tag) { add_rows<typename decltype(tag)::type>(call, onto_table); });
+  dispatch_float(dtype,
+                 [&](auto tag) { add_rows<typename decltype(tag)::type>(call, onto_table); });
 }
 
 void segment_sum(Call& call) { add_rows(call, false); }

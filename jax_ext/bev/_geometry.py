@@ -23,7 +23,7 @@ def _coordinates(op: str, **values: Any) -> list[Array]:
 
 
 def _inverse(matrix: Array) -> Array:
-    """Of 3 x 3 matrices, by cofactors, which XLA fuses where an LU decomposition needs a library."""
+    """Of 3 x 3 matrices, by cofactors, which XLA fuses; an LU decomposition needs a library."""
     a, b, c = jnp.unstack(matrix, axis=-2)
     adjugate = jnp.stack([jnp.cross(b, c), jnp.cross(c, a), jnp.cross(a, b)], axis=-1)
     return adjugate / (a * adjugate[..., 0]).sum(-1)[..., None, None]

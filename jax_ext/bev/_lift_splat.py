@@ -14,7 +14,7 @@ from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel
 from jax_ext.bev._cells import Cells, locate
-from jax_ext.scatter import _rows, _strategy
+from jax_ext.scatter import _plan, _rows, _strategy
 
 
 def _reference(depth: Array, context: Array, ids: Array, size: int, **_: Any) -> Arrays:
@@ -32,7 +32,7 @@ def _reference(depth: Array, context: Array, ids: Array, size: int, **_: Any) ->
 
 
 def _choose(by_columns: bool, **call: Any) -> str:
-    return "columns" if by_columns else "plan" if "order" in call else "sort"
+    return "plan" if "order" in call else "columns" if by_columns else "sort"
 
 
 def _forward_bytes(strategy: str, batch: int, ids: Any, context: Any, size: int, **_: Any) -> int:
@@ -97,16 +97,12 @@ def lift_splat(
     given = jax.ShapeDtypeStruct((*located.shape, 3), jnp.int32)
     checks.shape(op, "cells", given, [*weights.shape, 3], why)
 
-    # Summing down image columns beats even a finished sort, but only where they share their cells.
+    # Summing down image columns beats sorting, but only where they share their cells.
     flat = located.collapse_z or located.grid[2] == 1
-    by_columns = flat and not checks.static_bool(op, "deterministic", deterministic)
-    operands, points = dict(depth=weights, context=rows), located.points
-    if not isinstance(points, scatter.Plan):
-        operands |= dict(ids=points)
-    elif by_columns:
-        operands |= dict(ids=points.ids)
-    else:
-        operands |= dict(ids=points.ids, sorted_ids=points.sorted_ids, order=points.order)
+    by_columns = not checks.static_bool(op, "deterministic", deterministic) and flat
+    points = located.points
+    where = _plan.plan_operands(points) if isinstance(points, scatter.Plan) else dict(ids=points)
+    operands = dict(depth=weights, context=rows) | where
     options: dict[str, Any] = dict(size=located.size, by_columns=by_columns)
     found = _splat(operands, batch_ndim=1, implementation=implementation, **options)
     return located.unflatten(found["pooled"])

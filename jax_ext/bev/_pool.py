@@ -1,6 +1,5 @@
 """Pooling points into their cells, and its transpose. Both run on the kernels of `scatter`."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,12 +40,13 @@ def voxel_pool(
     """
     op = "voxel_pool"
     checks.implementation(op, implementation)
+    checks.static_bool(op, "deterministic", deterministic)
     (x,) = checks.floats(op, features=features)
     located = locate(op, cells, grid, collapse_z)
     why = f"to match cells, of shape {(*located.shape, 3)}"
     checks.shape(op, "features", x, [*located.shape, "C"], why)
     options: dict[str, Any] = dict(deterministic=deterministic, implementation=implementation)
-    pool = functools.partial(scatter.segment_sum, num_segments=located.size, **options)
+    pool = lambda rows, ids: scatter.segment_sum(rows, ids, located.size, **options)
     return located.unflatten(jax.vmap(pool)(x, located.points))
 
 
@@ -69,10 +69,11 @@ def voxel_unpool(
     """
     op = "voxel_unpool"
     checks.implementation(op, implementation)
+    checks.static_bool(op, "deterministic", deterministic)
     (x,) = checks.floats(op, pooled=pooled)
     located = locate(op, cells, grid, collapse_z)
     why = f"to match grid {located.grid} and cells, of shape {(*located.shape, 3)}"
     checks.shape(op, "pooled", x, [located.shape[0], *located.pooled_shape, "C"], why)
     options: dict[str, Any] = dict(deterministic=deterministic, implementation=implementation)
-    read = functools.partial(scatter.gather, **options)
+    read = lambda table, ids: scatter.gather(table, ids, **options)
     return jax.vmap(read)(x.reshape(len(x), located.size, x.shape[-1]), located.points)

@@ -13,13 +13,9 @@ from jax.typing import ArrayLike
 from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays
-from jax_ext.scatter._plan import Plan, check_plan
+from jax_ext.scatter._plan import STATIC, Plan, check_plan, plan_operands
 
 Indices = ArrayLike | Sequence[Any] | Plan
-
-
-def _static(**options: Any) -> Any:
-    return dataclasses.field(metadata=dict(static=True), **options)
 
 
 @jax.tree_util.register_dataclass
@@ -31,11 +27,11 @@ class Indexing:
     """
 
     arrays: Arrays  # the ids, and a plan's sorted_ids and order
-    size: int = _static()
-    axis: int = _static()
-    implementation: Implementation = _static()
-    deterministic: bool = _static(default=False)
-    hinted: bool = _static(default=False)  # the caller expects the ids to be sorted
+    size: int = dataclasses.field(metadata=STATIC)
+    axis: int = dataclasses.field(metadata=STATIC)
+    implementation: Implementation = dataclasses.field(metadata=STATIC)
+    deterministic: bool = dataclasses.field(metadata=STATIC)
+    hinted: bool = dataclasses.field(default=False, metadata=STATIC)  # by indices_are_sorted
 
     @property
     def ids(self) -> Array:
@@ -103,9 +99,9 @@ def indexing(
         )
     if isinstance(indices, Plan):
         check_plan(op, name, indices, size)
-        fields = dict(ids=indices.ids, sorted_ids=indices.sorted_ids, order=indices.order)
+        fields: dict[str, Any] = plan_operands(indices)
     else:
-        fields = dict(ids=indices)  # type: ignore[dict-item]
+        fields = dict(ids=indices)
     arrays = {field: checks.indices(op, name, x) for field, x in fields.items()}
     for field, x in arrays.items():
         checks.shape(op, f"{name}.{field}", x, arrays["ids"].shape, "like its ids")

@@ -13,6 +13,8 @@ from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Kernel
 from jax_ext.scatter import _strategy
 
+STATIC = dict(static=True)  # marks a field of a pytree that is not an array
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +32,12 @@ class Plan:
     ids: Array
     sorted_ids: Array
     order: Array
-    num_segments: int = dataclasses.field(metadata=dict(static=True))
-    num_rows: int = dataclasses.field(metadata=dict(static=True))
+    num_segments: int = dataclasses.field(metadata=STATIC)
+    num_rows: int = dataclasses.field(metadata=STATIC)
+
+
+def plan_operands(given: Plan) -> Arrays:
+    return dict(ids=given.ids, sorted_ids=given.sorted_ids, order=given.order)
 
 
 def kept(ids: Array, size: int) -> Array:

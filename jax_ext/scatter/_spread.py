@@ -76,7 +76,7 @@ def _index_arrays(operands: Arrays) -> Arrays:
 
 def _on_table(kernel: Kernel, sig: Signature, operands: Arrays, **given: Array) -> Arrays:
     """Run gather or segment sum with the ids of a spread."""
-    return kernel(given | _index_arrays(operands), **(sig.options | dict(row_ndim=1)))
+    return kernel(given | _index_arrays(operands), **sig.replace(row_ndim=1).options)
 
 
 @define_jvp(_write)

@@ -57,7 +57,8 @@ def _sum_jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arrays
 @define_transpose(sum_kernel)
 def _sum_transpose(sig: Signature, operands: Arrays, linear: Any, cotangents: Arrays) -> Arrays:
     table = cotangents["table"].astype(linear["data"].dtype)
-    return gather_kernel(operands | dict(table=table), **(sig.options | dict(unrounded=False)))
+    options: dict[str, Any] = sig.options | dict(unrounded=False)
+    return gather_kernel(operands | dict(table=table), **options)
 
 
 def read_rows(table: Array, index: Indexing) -> Array:

@@ -33,7 +33,7 @@ def hostile_cells(rng, shape):
         ((1, 1, 9, 37, 3), 27, "float16", "columns"),
         ((1, 3, 33, 3, 5), 104, "bfloat16", "plan"),
         ((2, 1, 67, 6, 9), 1, "float64", "sort"),
- ((2, 1, 17, 18, 3), 3, "float64", "columns"),
+        ((2, 1, 17, 18, 3), 3, "float64", "columns"),
     ],
 )
 def test_lift_splat(shape, channels, dtype, mode):

@@ -45,7 +45,7 @@ def check_reduction(name, rows, width, size, dtype, *, planned=False, **options)
         ("sum", 1103, 132, 9, "float32", dict(planned=True)),
         ("sum", 9001, 32, 300, "float16", dict(deterministic=True)),
         ("max", 3001, 3, 40, "float32", {}),
-        ("min", 3001, 2, 40, "bfloat16", {}),
+        ("min", 3001, 8, 40, "bfloat16", {}),
         ("argmin", 1201, 20, 9, "bfloat16", {}),
         ("logsumexp", 5003, 1, 9, "float32", {}),
         ("softmax", 1201, 12, 9, "float16", dict(planned=True)),
@@ -67,7 +67,9 @@ def test_wide_rows_are_sorted(name, dtype):
 @pytest.mark.parametrize(("before", "after"), [(0, 0), (70, 0), (0, 70), (70, 70)])
 def test_sorted_ids_with_padding_at_either_end(before, after):
     rng = np.random.default_rng(5)
-    ids = np.pad(draw_ids(rng, "sorted", 1200 - before - after, 420), (before, after), constant_values=-1)
+    ids = np.pad(
+        draw_ids(rng, "sorted", 1200 - before - after, 420), (before, after), constant_values=-1
+    )
     data = rng.normal(size=(1200, 36)).astype(np.float32)
     found = scatter.segment_sum(data, ids, 400, indices_are_sorted=True, **CUDA)
     assert_close(found, oracles.segment("sum", data, ids, 400))
