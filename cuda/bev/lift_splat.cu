@@ -52,7 +52,10 @@ void splat_runs(Call& call, const Frustum& frustum) {
 // in one cell or a few. A group keeps a strip of a column's context rows in registers, sums while
 // the cell stays the same, and adds atomically where it changes. No sort is needed.
 constexpr int kStripRows = 16;
-constexpr int kStripThreads = 256;
+constexpr int kStripDepths = 8;  // that one block covers
+constexpr int kStripPoints = kStripDepths * kStripRows;
+constexpr int kStripStride = kStripPoints + 4;  // in shared memory, to spread the banks
+constexpr int kStripThreads = 128;
 constexpr int kMostStrips = 16;  // in a block, which bounds its shared memory
 
 // Strips are numbered along the image's width, so adjacent ones have adjacent points.
@@ -86,18 +89,17 @@ __device__ int shared_cell(const Vec<int, kStripRows>& cells) {
   return static_cast<unsigned>(highest) == lowest ? highest : kSeveral;
 }
 
-template <typename T, int V, int kStripDepths>
-__global__ void __launch_bounds__(kStripThreads, sizeof(T) < 8 ? 2 : 1)
+template <typename T, int V>
+__global__ void __launch_bounds__(kStripThreads, sizeof(T) < 8 ? 4 : 1)
     splat_strips(Ids ids, Frustum frustum, Layout layout, const T* depth, const T* context,
                  Acc<T>* pooled) {
   using A = Acc<T>;
-  constexpr int kPoints = kStripDepths * kStripRows, kStride = kPoints + 4;  // spreads the banks
   const Place at(layout);
   const unsigned parts = ceil_div(frustum.depths, kStripDepths);
   const int first_depth = static_cast<unsigned>(at.tile) % parts * kStripDepths;
   const int64_t first_strip = static_cast<unsigned>(at.tile) / parts * int64_t{layout.groups};
   A* weights = dynamic_shared<A>();
-  int* cells = reinterpret_cast<int*>(weights + layout.groups * kStride);
+  int* cells = reinterpret_cast<int*>(weights + layout.groups * kStripStride);
 
   const Strip strip(frustum, first_strip + at.group);
   Vec<T, V> rows[kStripRows] = {};
@@ -112,13 +114,14 @@ __global__ void __launch_bounds__(kStripThreads, sizeof(T) < 8 ? 2 : 1)
   const int slot = threadIdx.x % layout.groups;
   const Strip staged(frustum, first_strip + slot);
 #pragma unroll 8
-  for (int i = threadIdx.x / layout.groups; i < kPoints; i += layout.lanes) {
+  for (int i = threadIdx.x / layout.groups; i < kStripPoints; i += layout.lanes) {
     const int step = first_depth + i / kStripRows, row = i % kStripRows;
     const bool inside = step < frustum.depths && row < staged.rows;
     const int point = inside ? staged.place(frustum, staged.image * frustum.depths + step, row) : 0;
     const int id = __ldg(ids.values + point);
-    weights[slot * kStride + i] = static_cast<A>(__ldg(depth + point));
-    cells[slot * kStride + i] = inside && static_cast<unsigned>(id) < ids.segments ? id : kNoKey;
+    weights[slot * kStripStride + i] = static_cast<A>(__ldg(depth + point));
+    cells[slot * kStripStride + i] =
+        inside && static_cast<unsigned>(id) < ids.segments ? id : kNoKey;
   }
   __syncthreads();
   if (!at.active || strip.rows == 0) return;
@@ -132,7 +135,8 @@ __global__ void __launch_bounds__(kStripThreads, sizeof(T) < 8 ? 2 : 1)
     current = cell, sum = {};
   };
 #pragma unroll 1
-  for (int first = at.group * kStride; first < at.group * kStride + kPoints; first += kStripRows) {
+  for (int first = at.group * kStripStride; first < at.group * kStripStride + kStripPoints;
+       first += kStripRows) {
     const auto cell = load_vec<kStripRows>(cells + first);
     const auto weight = load_vec<kStripRows>(weights + first);
     const auto add = [&](int row) {
@@ -163,16 +167,14 @@ void splat_columns(Call& call, const Frustum& frustum) {
   const int64_t strips = frustum.images * ceil_div(frustum.height, kStripRows) * frustum.width;
   with_accumulators<T>(call, call.output("pooled"), 0, [&](Acc<T>* pooled) {
     dispatch_vector<kAddedAtOnce<T>>(frustum.channels, [&](auto v) {
-      Layout layout(frustum.channels / v, TUNE("T_THREADS", kStripThreads), kWarpSize);
+      Layout layout(frustum.channels / v, kStripThreads, kWarpSize);
       layout.groups = std::min(layout.groups, kMostStrips);
-      const int kStripDepths = TUNE("T_DEPTHS", 8);
       const Grid grid{
           layout.blocks(ceil_div(strips, layout.groups) * ceil_div(frustum.depths, kStripDepths)),
           dim3(layout.groups * layout.lanes),
-          layout.groups * (kStripDepths * kStripRows + 4) * (sizeof(Acc<T>) + sizeof(int))};
-      launch(kStripDepths == 4 ? splat_strips<T, v, 4> : splat_strips<T, v, 8>, grid, call.stream,
-             read_ids(call), frustum, layout, call.input("depth").as<T>(),
-             call.input("context").as<T>(), pooled);
+          layout.groups * kStripStride * (sizeof(Acc<T>) + sizeof(int))};
+      launch(splat_strips<T, v>, grid, call.stream, read_ids(call), frustum, layout,
+             call.input("depth").as<T>(), call.input("context").as<T>(), pooled);
     });
   });
 }

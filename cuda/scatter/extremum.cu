@@ -34,7 +34,6 @@ struct AtomicExtremum {
   using Unsigned = std::make_unsigned_t<Signed>;
   A identity;
   bool smallest;
-  bool peek;
 
   __device__ A combine(A a, A b) const {
     return beats(reverse_if(smallest, b), reverse_if(smallest, a)) ? b : a;
@@ -58,14 +57,13 @@ struct AtomicExtremum {
   // There is no vector atomic for this, but most values lose to what a plain read finds there.
   template <int V>
   __device__ void update(A* to, const Vec<A, V>& values) const {
-    if (V == 1 && !peek) return update(to, values[0]);
     const auto word = __ldcg(reinterpret_cast<const Word<sizeof values>*>(to));
     Vec<A, V> found;
     memcpy(&found, &word, sizeof found);
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      if (!beats(reverse_if(smallest, found[i]), reverse_if(smallest, values[i])))
-        update(to + i, values[i]);
+      const bool loses = beats(reverse_if(smallest, found[i]), reverse_if(smallest, values[i]));
+      if (!loses) update(to + i, values[i]);
     }
   }
 };
@@ -129,10 +127,9 @@ void find_extrema(Call& call) {
     require(!arg, "atomics cannot tell which row holds an extremum");
     const A worst = reverse_if(smallest, A(kLowest<A>));
     return with_accumulators<T>(call, best, worst, [&](A* table) {
-      const AtomicExtremum<A> op{worst, smallest, bool(TUNE("T_PEEK", 0))};
-      dispatch_vector<kWidest<A>>(TUNE("T_V1", 0) ? 1 : width, [&](auto v) {
-        update_rows<v>(call, data.as<T>(), width, table, op);
-      });
+      const AtomicExtremum<A> op{worst, smallest};
+      dispatch_vector<kWidest<A>>(
+          width, [&](auto v) { update_rows<v>(call, data.as<T>(), width, table, op); });
     });
   }
   const Runs runs = find_runs(call);

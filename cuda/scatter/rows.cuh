@@ -1,18 +1,12 @@
 // What the scatter kernels share: which table row an id names, and how threads divide up rows.
 #pragma once
 
-#include <cstdlib>
 #include <cstring>
 
 #include "common/dtypes.cuh"
 #include "common/launch.cuh"
 
 namespace jax_ext {
-
-inline int TUNE(const char* name, int usual) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : usual;
-}
 
 constexpr int kNoKey = -1;
 

@@ -15,6 +15,7 @@ from jax_ext._core import workspace
 _NARROW = 32  # up to this width, a row's atomics cost less than sorting it
 _NARROW_WITH_PLAN = 16  # and up to this one, less than reading it out of order
 _FEW_VALUES = 2**24  # the atomics for this many take as long as starting a sort
+_CACHED_TABLE = 2**21  # values that stay in the L2 cache, where atomic sums cost a third as much
 _FEWEST_TILE_ROWS = 256  # in cuda/scatter/runs.cuh
 
 
@@ -27,14 +28,17 @@ def in_order(ids: Any, planned: int, **_: Any) -> str:
     return "plan" if planned == ids.size else "sort"
 
 
-def _atomics_suit(batch: int, data: Any, ids: Any, size: int, planned: int, **_: Any) -> bool:
+def _atomics_suit(
+    sums: bool, batch: int, data: Any, ids: Any, size: int, planned: int, **_: Any
+) -> bool:
     rows, columns = batch * ids.size, width(data, ids)
     # In half precision they need a float32 table, which must cost less than a sort would.
     if data.dtype.itemsize == 2 and batch * size * columns > _FEW_VALUES // 2 + 12 * rows:
         return False
     if planned == ids.size:
         return columns <= _NARROW_WITH_PLAN
-    return columns <= _NARROW or rows * columns <= _FEW_VALUES
+    cheap = sums and data.dtype == jnp.float32 and batch * size * columns <= _CACHED_TABLE
+    return rows * (columns - _NARROW) <= _FEW_VALUES * (3 if cheap else 1)
 
 
 def for_sum(deterministic: bool, hinted: bool, **call: Any) -> str:
@@ -45,11 +49,15 @@ def for_sum(deterministic: bool, hinted: bool, **call: Any) -> str:
         return ordered
     if hinted and ordered == "sort" and width(data, ids) > _NARROW and call["size"] <= ids.size:
         return "presorted"
-    return "atomics" if _atomics_suit(**call) else ordered
+    return "atomics" if _atomics_suit(sums=True, **call) else ordered
 
 
 def for_extremum(outputs: tuple[str, ...], **call: Any) -> str:
-    return "atomics" if "arg" not in outputs and _atomics_suit(**call) else in_order(**call)
+    return (
+        "atomics"
+        if "arg" not in outputs and _atomics_suit(sums=False, **call)
+        else in_order(**call)
+    )
 
 
 def sort_bytes(rows: int) -> int:
