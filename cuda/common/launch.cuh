@@ -43,7 +43,14 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
+  // From sm_90, start once the kernel before has called `let_next_kernel_start`. The kernel must
+  // call `wait_for_previous_kernel` before it touches anything that that one writes.
+  bool overlaps_previous = false;
 };
+
+inline cudaLaunchConfig_t configure(const Grid& grid, cudaStream_t stream) {
+  return {grid.blocks, grid.threads, grid.shared_bytes, stream};
+}
 
 // An empty grid launches nothing.
 template <typename... Params, typename... Args>
@@ -57,16 +64,50 @@ void launch(void (*kernel)(Params...), Grid grid, cudaStream_t stream, Args&&...
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              shared_memory_limit() - static_cast<int>(attributes.sharedSizeBytes)));
   }
-  cudaLaunchConfig_t config = {};
-  config.gridDim = grid.blocks;
-  config.blockDim = grid.threads;
-  config.dynamicSmemBytes = grid.shared_bytes;
-  config.stream = stream;
+  cudaLaunchConfig_t config = configure(grid, stream);
+  cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  if (grid.overlaps_previous) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel));
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    config.attrs = &overlap;
+    config.numAttrs = attributes.ptxVersion >= 90;  // older code has no way to wait
+  }
   check(cudaLaunchKernelEx(&config, kernel, std::forward<Args>(args)...));
+}
+
+// For a kernel that synchronises its grid. False if the blocks cannot all be resident at once.
+template <typename... Params, typename... Args>
+bool try_cooperative_launch(void (*kernel)(Params...), Grid grid, cudaStream_t stream,
+                            Args&&... args) {
+  cudaLaunchConfig_t config = configure(grid, stream);
+  cudaLaunchAttribute together = {cudaLaunchAttributeCooperative};
+  together.val.cooperative = 1;
+  config.attrs = &together;
+  config.numAttrs = 1;
+  const cudaError_t status = cudaLaunchKernelEx(&config, kernel, std::forward<Args>(args)...);
+  if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorNotSupported) {
+    cudaGetLastError();  // so that it is not reported later
+    return false;
+  }
+  check(status);
+  return true;
 }
 
 inline void fill_bytes(void* data, int value, int64_t bytes, cudaStream_t stream) {
   if (bytes > 0) check(cudaMemsetAsync(data, value, bytes, stream));
+}
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 template <typename T>

@@ -24,15 +24,15 @@ __global__ void __launch_bounds__(kThreads)
   using Row = Sum<V, kGroupChannels>;
   Tile tile(layout, false);
   const Items<T> weights = tile.load(in.weights);
-  tile.find_rays();
+  if (!tile.find_rays()) return;
   const int first = tile.channel_group * kGroupChannels, count = in.channels - first;
   Vec<T, kGroupChannels> values[kItems] = {};
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
     if (!in.values) {
       values[i][0] = static_cast<T>(1.f);
-    } else if (tile.owns(i)) {
-      const T* from = in.values + (tile.first_sample() + i) * in.channels + first;
+    } else if (tile.owned >> i & 1) {
+      const T* from = in.values + (tile.first_sample + i) * in.channels + first;
       if (in.channels % kGroupChannels == 0) {
         values[i] = load_vec<kGroupChannels>(from);
       } else {
@@ -48,7 +48,8 @@ __global__ void __launch_bounds__(kThreads)
       [&](int i) {
         Row row;
 #pragma unroll
-        for (int c = 0; c < kGroupChannels; ++c) row.v[c] = weights[i] * static_cast<V>(values[i][c]);
+        for (int c = 0; c < kGroupChannels; ++c)
+          row.v[c] = weights[i] * static_cast<V>(values[i][c]);
         return row;
       },
       [&](int64_t ray, const Row& total) {
@@ -68,10 +69,11 @@ __global__ void __launch_bounds__(kThreads)
   using V = Acc<T>;
   __shared__ int owners[kWindow];
   Tile tile(layout, false);
-  tile.find_rays();
-  const Vec<int, kItems> rays = tile.rays();
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) owners[threadIdx.x * kItems + i] = tile.owns(i) ? rays[i] : -1;
+  if (tile.find_rays()) {
+    tile.with_ray_values(
+        [&](int64_t ray) { return static_cast<int>(ray - tile.first_ray); },
+        [&](int i, int ray) { owners[threadIdx.x * kItems + i] = tile.owned >> i & 1 ? ray : -1; });
+  }
   __syncthreads();
 
   const int lane = threadIdx.x % lanes;
@@ -102,8 +104,9 @@ void accumulate(Call& call) {
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     const Inputs<T> in(call);
-    const Layout layout = plan_tiles(call, weights, {totals}, ceil_div(in.channels, kGroupChannels));
-    launch(accumulate_kernel<T>, layout.grid(), call.stream, layout, in, totals.as<T>());
+    const Layout layout =
+        plan_tiles(call, weights, {totals}, ceil_div(in.channels, kGroupChannels));
+    launch_tiles(accumulate_kernel<T>, layout, call.stream, in, totals.as<T>());
   });
 }
 
@@ -115,9 +118,9 @@ void accumulate_backward(Call& call) {
     const Inputs<T> in(call);
     int lanes = 1;
     while (lanes < kWarpSize && lanes * 2 <= in.channels) lanes *= 2;
-    launch(accumulate_backward_kernel<T>, layout.grid(), call.stream, layout, in, lanes,
-           call.input("d_totals").as<T>(), call.output("d_weights").as<T>(),
-           call.output("d_values").as<T>());
+    launch_tiles(accumulate_backward_kernel<T>, layout, call.stream, in, lanes,
+                 call.input("d_totals").as<T>(), call.output("d_weights").as<T>(),
+                 call.output("d_values").as<T>());
   });
 }
 

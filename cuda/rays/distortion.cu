@@ -3,54 +3,64 @@
 namespace jax_ext::rays {
 namespace {
 
-#ifndef OCC_DF
-#define OCC_DF 4
-#define OCC_DB 4
-#endif
-
 template <typename T>
-struct Samples {
+struct Inputs {
   const T *weights, *deltas, *ts;
-  explicit Samples(const Call& call)
+  explicit Inputs(const Call& call)
       : weights(call.input("weights").as<T>()),
         deltas(call.input("deltas").as<T>()),
         ts(call.input("ts").as<T>()) {}
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, occupancy<T>(OCC_DF))
-    distortion_kernel(const __grid_constant__ Layout layout, Samples<T> in, T* loss) {
+struct Samples {
+  Items<T> weights, deltas, ts;
+  Acc<T> previous_t;
+
+  __device__ Samples(const Tile& tile, const Inputs<T>& in)
+      : weights(tile.load(in.weights)),
+        deltas(tile.load(in.deltas)),
+        ts(tile.load(in.ts)),
+        previous_t(tile.load_previous(in.ts)) {}
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, occupancy<T>(4))
+    distortion_kernel(const __grid_constant__ Layout layout, Inputs<T> in, T* loss) {
   using V = Acc<T>;
   Tile tile(layout, false);
-  const Items<T> weights = tile.load(in.weights), deltas = tile.load(in.deltas), ts = tile.load(in.ts);
-  const V previous = tile.load_previous(in.ts);
-  tile.find_rays();
-  const Items<T> terms = distortion_terms<0>(tile, weights, deltas, gaps_of(tile, ts, previous));
+  Samples<T> s(tile, in);
+  if (!tile.find_rays()) return;
+  tile.blank(V(0), s.weights);
+  const Items<T> terms =
+      distortion_terms<0>(tile, s.weights, s.deltas, gaps_of(tile, s.ts, s.previous_t));
   reduce<Pass<3>>(
       tile, [&](int i) { return Sum<V>{terms[i]}; },
       [&](int64_t ray, Sum<V> total) { loss[ray] = static_cast<T>(total.v[0]); });
 }
 
-template <typename T, bool WithTs>
-__global__ void __launch_bounds__(kThreads, occupancy<T>(WithTs ? 2 : OCC_DB))
-    distortion_backward_kernel(const __grid_constant__ Layout layout, Samples<T> in, const T* d_loss,
+// Gradients to deltas and ts are rarely wanted and cost registers, so they are `WithGeometry`.
+template <typename T, bool WithGeometry>
+__global__ void __launch_bounds__(kThreads, occupancy<T>(WithGeometry ? 2 : 4))
+    distortion_backward_kernel(const __grid_constant__ Layout layout, Inputs<T> in, const T* d_loss,
                                T* d_weights, T* d_deltas, T* d_ts) {
   using V = Acc<T>;
   Tile tile(layout, true);
-  const Items<T> weights = tile.load(in.weights), deltas = tile.load(in.deltas), ts = tile.load(in.ts);
-  const V previous = tile.load_previous(in.ts);
-  tile.find_rays();
-  const Items<T> g = per_sample(tile, d_loss);
-  Items<T> by_weights, by_ts;
-  distortion_derivatives<0, WithTs>(tile, weights, deltas, gaps_of(tile, ts, previous),
-                                    [&](int i, V by_weight, V by_t) {
-                                      by_weights[i] = by_weight, by_ts[i] = by_t;
-                                    });
-  tile.store(d_weights, [&](int i) { return scaled(g[i], by_weights[i]); });
-  if constexpr (WithTs) {
-    tile.store(d_deltas, [&](int i) { return scaled(g[i], weights[i] * weights[i] * V(1. / 3)); });
-    tile.store(d_ts, [&](int i) { return scaled(g[i], by_ts[i]); });
-  }
+  Samples<T> s(tile, in);
+  if (!tile.find_rays([&](int64_t ray) { prefetch_to_l1(d_loss + ray); })) return;
+  tile.blank(V(0), s.weights);
+  Items<T> by_weights, by_deltas, by_ts;
+  distortion_derivatives<0, 0, WithGeometry>(
+      tile, s.weights, s.deltas, gaps_of(tile, s.ts, s.previous_t),
+      [&](int i, V by_weight, V by_t) { by_weights[i] = by_weight, by_ts[i] = by_t; });
+  tile.with_ray_values([&](int64_t ray) { return static_cast<V>(d_loss[ray]); },
+                       [&](int i, V g) {
+                         by_weights[i] = scaled(2 * g, by_weights[i]);
+                         by_deltas[i] = scaled(g, s.weights[i] * s.weights[i] * V(1. / 3));
+                         by_ts[i] = scaled(2 * g, by_ts[i]);
+                       });
+  tile.store(d_weights, by_weights);
+  if constexpr (WithGeometry) tile.store(d_deltas, by_deltas), tile.store(d_ts, by_ts);
 }
 
 void distortion_loss(Call& call) {
@@ -58,7 +68,7 @@ void distortion_loss(Call& call) {
   const Layout layout = plan_tiles(call, weights, {loss});
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    launch(distortion_kernel<T>, layout.grid(), call.stream, layout, Samples<T>(call), loss.as<T>());
+    launch_tiles(distortion_kernel<T>, layout, call.stream, Inputs<T>(call), loss.as<T>());
   });
 }
 
@@ -68,9 +78,10 @@ void distortion_loss_backward(Call& call) {
   const Layout layout = reuse_tiles(call, weights);
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    launch(d_deltas || d_ts ? distortion_backward_kernel<T, true> : distortion_backward_kernel<T, false>,
-           layout.grid(), call.stream, layout, Samples<T>(call), call.input("d_loss").as<T>(),
-           call.output("d_weights").as<T>(), d_deltas.as<T>(), d_ts.as<T>());
+    launch_tiles(d_deltas || d_ts ? distortion_backward_kernel<T, true>
+                                  : distortion_backward_kernel<T, false>,
+                 layout, call.stream, Inputs<T>(call), call.input("d_loss").as<T>(),
+                 call.output("d_weights").as<T>(), d_deltas.as<T>(), d_ts.as<T>());
   });
 }
 

@@ -2,52 +2,14 @@
 // transmittance.
 #include <limits>
 
-#include "rays/distortion.cuh"
+#include "rays/light.cuh"
 
 namespace jax_ext::rays {
 namespace {
 
-#ifndef OCC_RF
-#define OCC_RF 3
-#define OCC_RB 2
-#endif
-
 constexpr int kChannels = 3;
 
-// What a stretch of a ray absorbs and what it lets through. They add up to 1, but each keeps digits
-// that the other loses: a product of a million factors near 1 would drift.
-template <typename V>
-struct Veil {
-  using Value = V;
-  V alpha, clear;
-  __device__ static Veil identity() { return {0, 1}; }
-  __device__ Veil then(const Veil& next) const {
-    const V both = alpha + clear * next.alpha;
-    return {both, fabs(both) < V(0.5) ? 1 - both : clear * next.clear};
-  }
-};
-
-// A stretch seen from the front: the cotangent that it shows, and the veil over all behind it.
-template <typename V>
-struct Layer {
-  using Value = V;
-  Veil<V> veil;
-  V shown;
-  __device__ static Layer identity() { return {Veil<V>::identity(), 0}; }
-  __device__ Layer then(const Layer& front) const {
-    return {front.veil.then(veil), front.shown + front.veil.clear * shown};
-  }
-};
-
-__device__ Veil<double> veil_of(double depth) { return {-expm1(-depth), exp(-depth)}; }
-
-// expm1f costs as much as the rest of the forward pass; this is as accurate where it matters.
-__device__ Veil<float> veil_of(float x) {
-  const float thin = x * (1 + x * (-0.5f + x * (1.f / 6 + x * (-1.f / 24 + x * (1.f / 120)))));
-  const float clear = __expf(-x);
-  return fabsf(x) < 0.125f ? Veil<float>{thin, 1 - thin} : Veil<float>{1 - clear, clear};
-}
-
+// As a factor of a gradient, so that a zero cotangent gives 0.
 template <typename V>
 __device__ V finite(V x) {
   return fmin(fmax(x, -std::numeric_limits<V>::max()), std::numeric_limits<V>::max());
@@ -56,14 +18,12 @@ __device__ V finite(V x) {
 template <typename T>
 struct Inputs {
   const T *field, *colors, *deltas, *ts;  // `field` holds densities or alphas
-  bool density;
   Acc<T> min_transmittance;
   explicit Inputs(const Call& call)
       : field(call.input("field").as<T>()),
         colors(call.input("colors").as<T>()),
         deltas(call.input("deltas").as<T>()),
         ts(call.input("ts").as<T>()),
-        density(call.flag("density")),
         min_transmittance(static_cast<Acc<T>>(call.real("min_transmittance"))) {}
 };
 
@@ -73,57 +33,59 @@ struct Results {
   T *color, *opacity, *depth, *distortion, *weights, *transmittance;
 };
 
-// What both directions start from: a thread's samples, and the light that reaches each.
+template <typename T>
+struct Gradients {
+  T *field, *colors, *deltas, *ts;
+};
+
 template <typename T>
 struct Samples {
   using V = Acc<T>;
-  Items<T> alphas, clears, deltas = {}, ts = {}, transmittance, weights;
-  Vec<V, kItems * kChannels> colors = {};
+  Items<T> field, deltas = {}, ts = {};
   V previous_t = 0;
 
-  __device__ Samples(Tile& tile, const Inputs<T>& in) {
-    const Items<T> field = tile.load(in.field);
+  __device__ Samples(const Tile& tile, const Inputs<T>& in) : field(tile.load(in.field)) {
     if (in.deltas) deltas = tile.load(in.deltas);
     if (in.ts) ts = tile.load(in.ts), previous_t = tile.load_previous(in.ts);
-    if (in.colors) colors = tile.load<kChannels>(in.colors);
-    tile.find_rays();
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) {
-      const Veil<V> veil = in.density ? veil_of(times(field[i], deltas[i])) : Veil<V>{field[i], 1 - field[i]};
-      alphas[i] = veil.alpha, clears[i] = veil.clear;
-    }
-  }
-
-  __device__ Veil<V> veil(int i) const { return {alphas[i], clears[i]}; }
-
-  template <Carry How>
-  __device__ void composite(const Tile& tile, V min_transmittance) {
-    scan<Pass<0, How>>(
-        tile, [&](int i) { return veil(i); },
-        [&](int i, const Veil<V>& before) {
-          transmittance[i] = before.clear;
-          weights[i] = before.clear < min_transmittance ? V(0) : before.clear * alphas[i];
-        });
+    tile.prefetch<kChannels>(in.colors);
   }
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, occupancy<T>(OCC_RF))
+__device__ auto load_colors(const Tile& tile, const Inputs<T>& in) {
+  return in.colors ? tile.load<kChannels>(in.colors) : Vec<Acc<T>, kItems * kChannels>{};
+}
+
+template <typename T, bool Density>
+using Field = std::conditional_t<Density, Densities<Acc<T>>, Alphas<Acc<T>>>;
+
+template <typename T, bool Density>
+__global__ void __launch_bounds__(kThreads, occupancy<T>(3))
     render_kernel(const __grid_constant__ Layout layout, Inputs<T> in, Results<T> out) {
   using V = Acc<T>;
   Tile tile(layout, false);
-  Samples<T> s(tile, in);
-  s.template composite<Carry::kSave>(tile, in.min_transmittance);
-  tile.store(out.weights, [&](int i) { return s.weights[i]; });
-  tile.store(out.transmittance, [&](int i) { return s.transmittance[i]; });
+  const Samples<T> s(tile, in);
+  if (!tile.find_rays()) return;
+  Field<T, Density> field(tile, s.field, s.deltas);
+  Items<T> weights, transmittance;
+  field.template composite<Carry::kSave>(tile, [&](int i, V light) {
+    transmittance[i] = light;
+    weights[i] = light < in.min_transmittance ? V(0) : light * field.alpha(i);
+  });
+  tile.store(out.transmittance, transmittance);
+  tile.blank(V(0), weights);
+  tile.store(out.weights, weights);
   if (!in.ts) return;
 
-  const Items<T> terms = distortion_terms<2>(tile, s.weights, s.deltas, gaps_of(tile, s.ts, s.previous_t));
+  const Items<T> depths = each([&](int i) { return scaled(weights[i], s.ts[i]); });
+  const Items<T> terms =
+      distortion_terms<2>(tile, weights, s.deltas, gaps_of(tile, s.ts, s.previous_t));
+  const auto colors = load_colors(tile, in);
   reduce<Pass<5>>(
       tile,
       [&](int i) {
-        const V w = s.weights[i], *rgb = &s.colors[i * kChannels];
-        return Sum<V, 6>{w * rgb[0], w * rgb[1], w * rgb[2], w, scaled(w, s.ts[i]), terms[i]};
+        const V w = weights[i], *rgb = &colors[i * kChannels];
+        return Sum<V, 6>{w * rgb[0], w * rgb[1], w * rgb[2], w, depths[i], terms[i]};
       },
       [&](int64_t ray, const Sum<V, 6>& total) {
 #pragma unroll
@@ -137,70 +99,82 @@ __global__ void __launch_bounds__(kThreads, occupancy<T>(OCC_RF))
 }
 
 template <typename T>
-struct Gradients {
-  T *field, *colors, *deltas, *ts;
+struct RayCotangents {
+  Acc<T> color[kChannels] = {}, opacity = 0, depth = 0, distortion = 0;
+
+  __device__ RayCotangents(const Results<const T>& d, int64_t ray) {
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) {
+      if (d.color) color[c] = d.color[ray * kChannels + c];
+    }
+    if (d.opacity) opacity = d.opacity[ray];
+    if (d.depth) depth = d.depth[ray];
+    if (d.distortion) distortion = d.distortion[ray];
+  }
+
+  __device__ static void prefetch(const Results<const T>& d, int64_t ray) {
+    if (d.color) prefetch_to_l1(d.color + ray * kChannels);
+    if (d.opacity) prefetch_to_l1(d.opacity + ray);
+    if (d.depth) prefetch_to_l1(d.depth + ray);
+    if (d.distortion) prefetch_to_l1(d.distortion + ray);
+  }
 };
 
-// Gradients to deltas and ts are rarely wanted and cost registers, so they are `WithGeometry`.
-template <typename T, bool WithGeometry>
-__global__ void __launch_bounds__(kThreads, occupancy<T>(WithGeometry ? 1 : OCC_RB))
+// What training seldom needs costs registers, and is left out unless `Full`: gradients to deltas
+// and ts, and the cotangent of the transmittance.
+template <typename T, bool Density, bool Full>
+__global__ void __launch_bounds__(kThreads, occupancy<T>(Full ? 1 : 2))
     render_backward_kernel(const __grid_constant__ Layout layout, Inputs<T> in, Results<const T> d,
                            Gradients<T> out) {
   using V = Acc<T>;
   Tile tile(layout, true);
-  Samples<T> s(tile, in);
-  s.template composite<Carry::kReplay>(tile, in.min_transmittance);
+  const Samples<T> s(tile, in);
+  if (!tile.find_rays([&](int64_t ray) { RayCotangents<T>::prefetch(d, ray); })) return;
+  Field<T, Density> field(tile, s.field, s.deltas);
+  Items<T> weights, transmittance;
+  Mask dark = 0;
+  field.template composite<Carry::kReplay>(tile, [&](int i, V light) {
+    transmittance[i] = light, weights[i] = light * field.alpha(i);
+    if (light < in.min_transmittance) weights[i] = 0, dark |= 1u << i;
+  });
+  tile.blank(V(0), weights);
 
-  // The cotangent of each weight, gathered from every result.
-  Items<T> g = per_sample(tile, d.opacity);
-  {
-    Items<T> d_color[kChannels];
+  const auto colors = load_colors(tile, in);
+  // `g` gathers the cotangent of each weight from every result.
+  Items<T> g = d.weights ? tile.load(d.weights) : Items<T>{}, d_ts, d_distortion;
+  Vec<V, kItems * kChannels> d_colors;
+  tile.with_ray_values([&](int64_t ray) { return RayCotangents<T>(d, ray); },
+                       [&](int i, const RayCotangents<T>& ray) {
+                         g[i] += ray.opacity + scaled(ray.depth, s.ts[i]);
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) {
-      d_color[c] = per_sample(tile, d.color ? d.color + c : nullptr, kChannels);
-#pragma unroll
-      for (int i = 0; i < kItems; ++i) g[i] += scaled(d_color[c][i], s.colors[i * kChannels + c]);
-    }
-    tile.store<kChannels>(out.colors, [&](int i, int c) { return s.weights[i] * d_color[c][i]; });
-  }
-  Items<T> d_ts = per_sample(tile, d.depth);
-  const Items<T> d_weights = d.weights ? tile.load(d.weights) : Items<T>{};
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) {
-    g[i] += scaled(d_ts[i], s.ts[i]) + d_weights[i];
-    d_ts[i] *= s.weights[i];
-  }
-  const Items<T> d_distortion = per_sample(tile, d.distortion);
+                         for (int c = 0; c < kChannels; ++c) {
+                           g[i] += ray.color[c] * colors[i * kChannels + c];
+                           d_colors[i * kChannels + c] = ray.color[c] * weights[i];
+                         }
+                         d_ts[i] = ray.depth * weights[i];
+                         d_distortion[i] = 2 * ray.distortion;
+                       });
+  tile.store(out.colors, d_colors);
   if (d.distortion) {
-    distortion_derivatives<2, WithGeometry>(tile, s.weights, s.deltas, gaps_of(tile, s.ts, s.previous_t),
-                                            [&](int i, V by_weight, V by_t) {
-                                              g[i] += scaled(d_distortion[i], by_weight);
-                                              d_ts[i] += scaled(d_distortion[i], by_t);
-                                            });
+    distortion_derivatives<2, 3, Full>(tile, weights, s.deltas, gaps_of(tile, s.ts, s.previous_t),
+                                       [&](int i, V by_weight, V by_t) {
+                                         g[i] += scaled(d_distortion[i], by_weight);
+                                         d_ts[i] += scaled(d_distortion[i], by_t);
+                                       });
   }
-  if (WithGeometry) tile.store(out.ts, [&](int i) { return d_ts[i]; });
+  if (Full) tile.store(out.ts, d_ts);
+  if (dark) g = each([&](int i) { return dark >> i & 1 ? V(0) : g[i]; });
 
-  // A sample shows its own cotangent and hides those behind it. This is a true reverse scan: the
-  // ray's total less a prefix would leave a rounding error for a last delta of 1e10 to multiply.
-  const Items<T> d_transmittance = d.transmittance ? tile.load(d.transmittance) : Items<T>{};
-  Items<T> d_field;  // by alpha, or by density times delta
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) {
-    if (s.transmittance[i] < in.min_transmittance) g[i] = 0;
-  }
-  scan<Pass<5, Carry::kExchange, true>>(
-      tile, [&](int i) { return Layer<V>{s.veil(i), scaled(s.alphas[i], g[i]) + d_transmittance[i]}; },
-      [&](int i, const Layer<V>& behind) {
-        const V light = in.density ? s.transmittance[i] * s.clears[i] : s.transmittance[i];
-        d_field[i] = scaled(light, g[i] - behind.shown);
-      });
-  tile.store(out.field, [&](int i) { return in.density ? d_field[i] * finite(s.deltas[i]) : d_field[i]; });
-  if (WithGeometry && out.deltas) {
-    const Items<T> field = tile.load(in.field);
-    tile.store(out.deltas, [&](int i) {
-      const V spread = scaled(d_distortion[i], s.weights[i] * s.weights[i] * V(1. / 3));
-      return in.density ? spread + d_field[i] * finite(field[i]) : spread;
-    });
+  const Items<T> d_light = Full && d.transmittance ? tile.load(d.transmittance) : Items<T>{};
+  const Items<T> pulled =
+      field.pull_back(tile, weights, g, Full ? &transmittance : nullptr, d_light);
+  tile.store(out.field,
+             each([&](int i) { return Density ? pulled[i] * finite(s.deltas[i]) : pulled[i]; }));
+  if (Full) {
+    tile.store(out.deltas, each([&](int i) {
+                 const V spread = scaled(d_distortion[i], weights[i] * weights[i] * V(1. / 6));
+                 return Density ? spread + pulled[i] * finite(s.field[i]) : spread;
+               }));
   }
 }
 
@@ -211,9 +185,14 @@ void render(Call& call) {
   const Layout layout = plan_tiles(call, field, {color, opacity, depth, distortion});
   dispatch_float(field.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    const Results<T> out = {color.as<T>(), opacity.as<T>(), depth.as<T>(), distortion.as<T>(),
-                            call.output("weights").as<T>(), call.output("transmittance").as<T>()};
-    launch(render_kernel<T>, layout.grid(), call.stream, layout, Inputs<T>(call), out);
+    const Results<T> out = {color.as<T>(),
+                            opacity.as<T>(),
+                            depth.as<T>(),
+                            distortion.as<T>(),
+                            call.output("weights").as<T>(),
+                            call.output("transmittance").as<T>()};
+    launch_tiles(call.flag("density") ? render_kernel<T, true> : render_kernel<T, false>, layout,
+                 call.stream, Inputs<T>(call), out);
   });
 }
 
@@ -224,12 +203,16 @@ void render_backward(Call& call) {
     using T = typename decltype(tag)::type;
     const auto in = [&](const char* name) { return call.input(name).as<const T>(); };
     const auto out = [&](const char* name) { return call.output(name).as<T>(); };
-    const Results<const T> d = {in("d_color"), in("d_opacity"), in("d_depth"),
+    const Results<const T> d = {in("d_color"),      in("d_opacity"), in("d_depth"),
                                 in("d_distortion"), in("d_weights"), in("d_transmittance")};
     const Gradients<T> gradients = {out("d_field"), out("d_colors"), out("d_deltas"), out("d_ts")};
-    const bool geometry = gradients.deltas || gradients.ts;
-    launch(geometry ? render_backward_kernel<T, true> : render_backward_kernel<T, false>,
-           layout.grid(), call.stream, layout, Inputs<T>(call), d, gradients);
+    const bool full = gradients.deltas || gradients.ts || d.transmittance;
+    dispatch_bool(call.flag("density"), [&](auto density) {
+      constexpr bool kDensity = decltype(density)::value;
+      launch_tiles(full ? render_backward_kernel<T, kDensity, true>
+                        : render_backward_kernel<T, kDensity, false>,
+                   layout, call.stream, Inputs<T>(call), d, gradients);
+    });
   });
 }
 

@@ -34,24 +34,27 @@ template <typename T, typename M, typename P>
 __global__ void __launch_bounds__(kThreads)
     scan_kernel(const __grid_constant__ Layout layout, const T* in, T* out, bool exclusive) {
   Tile tile(layout, P::kReverse);
-  const Items<T> x = tile.load(in);
-  tile.find_rays();
+  Items<T> x = tile.load(in);
+  if (!tile.find_rays()) return;
+  tile.blank(M::identity().v[0], x);
   Items<T> y;
   scan<P>(
       tile, [&](int i) { return M{x[i]}; },
       [&](int i, M before) { y[i] = (exclusive ? before : before.then(M{x[i]})).v[0]; });
-  tile.store(out, [&](int i) { return y[i]; });
+  tile.store(out, y);
 }
 
-// The product before a factor times the sum of what follows it. Nothing is divided, so zeros are safe.
+// The product before a factor times the sum of what follows it. Nothing is divided, so zeros are
+// safe.
 template <typename T, bool Reverse>
 __global__ void __launch_bounds__(kThreads)
     cumprod_backward_kernel(const __grid_constant__ Layout layout, const T* in, const T* d_out,
                             T* d_in, bool exclusive) {
   using V = Acc<T>;
   Tile tile(layout, !Reverse);
-  const Items<T> x = tile.load(in), g = tile.load(d_out);
-  tile.find_rays();
+  Items<T> x = tile.load(in), g = tile.load(d_out);
+  if (!tile.find_rays()) return;
+  tile.blank(V(1), x), tile.blank(V(0), g);
   Items<T> gradient;
   scan<Pass<0, Carry::kReplay, Reverse>>(
       tile, [&](int i) { return Product<V>{x[i]}; },
@@ -59,7 +62,7 @@ __global__ void __launch_bounds__(kThreads)
   scan<Pass<0, Carry::kExchange, !Reverse>>(
       tile, [&](int i) { return Affine<V>{x[i], exclusive ? g[i] : g[i] * x[i]}; },
       [&](int i, Affine<V> after) { gradient[i] *= exclusive ? after.shift : after.shift + g[i]; });
-  tile.store(d_in, [&](int i) { return gradient[i]; });
+  tile.store(d_in, gradient);
 }
 
 template <bool IsProduct>
@@ -68,8 +71,9 @@ void run_scan(const Call& call, const Layout& layout, Tensor in, Tensor out, boo
     using T = typename decltype(tag)::type;
     using M = std::conditional_t<IsProduct, Product<Acc<T>>, Sum<Acc<T>>>;
     constexpr Carry kHow = IsProduct ? Carry::kSave : Carry::kExchange;
-    launch(reverse ? scan_kernel<T, M, Pass<0, kHow, true>> : scan_kernel<T, M, Pass<0, kHow>>,
-           layout.grid(), call.stream, layout, in.as<T>(), out.as<T>(), call.flag("exclusive"));
+    launch_tiles(
+        reverse ? scan_kernel<T, M, Pass<0, kHow, true>> : scan_kernel<T, M, Pass<0, kHow>>, layout,
+        call.stream, in.as<T>(), out.as<T>(), call.flag("exclusive"));
   });
 }
 
@@ -93,9 +97,10 @@ void cumprod_backward(Call& call) {
   const Layout layout = reuse_tiles(call, x);
   dispatch_float(x.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    launch(call.flag("reverse") ? cumprod_backward_kernel<T, true> : cumprod_backward_kernel<T, false>,
-           layout.grid(), call.stream, layout, x.as<T>(), call.input("d_y").as<T>(),
-           call.output("d_x").as<T>(), call.flag("exclusive"));
+    launch_tiles(
+        call.flag("reverse") ? cumprod_backward_kernel<T, true> : cumprod_backward_kernel<T, false>,
+        layout, call.stream, x.as<T>(), call.input("d_y").as<T>(), call.output("d_x").as<T>(),
+        call.flag("exclusive"));
   });
 }
 

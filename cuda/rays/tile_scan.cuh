@@ -5,7 +5,7 @@
 // results have the same bits on every run. That rules out CUB's look-back.
 #pragma once
 
-#include "rays/tiles.cuh"
+#include "rays/tile.cuh"
 
 namespace jax_ext::rays {
 
@@ -34,6 +34,8 @@ struct Pass {
   static constexpr int kOffset = Offset;
   static constexpr Carry kHow = How;
   static constexpr bool kReverse = Reverse;
+  static constexpr bool kPostsForAll =
+      Offset == 0;  // every kernel has one such scan that exchanges
 };
 
 namespace detail {
@@ -86,17 +88,38 @@ __device__ M collect(const volatile Bits<M>* slots, int count) {
   return shuffle(m, 0);
 }
 
-// Run by one warp: posts the tile's trailing sum, and returns what the `reach` tiles before it
-// posted. Every tile posts, needed or not, so that no packing can leave another waiting.
+// A tile's place on the board, where tiles stand in the direction of the scan.
+template <typename M>
+struct Place {
+  Bits<M>*tiles, *groups;
+  int index;
+};
+
 template <typename P, typename M>
-__device__ M exchange(const Tile& tile, int reach, M trailing, bool closed) {
+__device__ Place<M> place_of(const Tile& tile) {
   static_assert(P::kOffset + kValues<M> <= kPostedValues);
   const Layout& layout = tile.layout;
-  const int64_t board = tile.element * layout.channel_groups + tile.channel_group;
-  auto* tiles = static_cast<Bits<M>*>(layout.board) + P::kOffset +
-                board * layout.board_slots() * kPostedValues;
-  auto* groups = tiles + layout.tiles * kPostedValues;
+  const int64_t board = int64_t{tile.element} * layout.channel_groups + tile.channel_group;
+  auto* tiles = static_cast<Bits<M>*>(layout.board) + board * layout.board_slots() * kPostedValues;
   const int index = P::kReverse ? layout.tiles - 1 - tile.index : tile.index;
+  return {tiles + P::kOffset, tiles + P::kOffset + layout.tiles * kPostedValues, index};
+}
+
+// A tile of whole rays has nothing to pass on. It posts all the same, for all the kernel's scans,
+// so that not even a corrupt packing can leave another tile waiting.
+template <typename P, typename M>
+__device__ void post_nothing(const Tile& tile) {
+  const auto [tiles, groups, index] = place_of<P, M>(tile);
+  if (lane_id() >= kPostedValues) return;
+  tiles[index * kPostedValues + lane_id()] = 0;
+  if (index % kGroup == kGroup - 1) groups[index / kGroup * kPostedValues + lane_id()] = 0;
+}
+
+// Run by one warp: posts the tile's trailing sum, and returns what the `reach` tiles before it
+// posted.
+template <typename M>
+__device__ M exchange(Place<M> place, int reach, M trailing, bool closed) {
+  const auto [tiles, groups, index] = place;
   const int group = index / kGroup, first = index - reach;
   if (lane_id() == 0) post(tiles + index * kPostedValues, trailing);
 
@@ -121,7 +144,8 @@ __device__ M incoming(const Tile& tile, M leaving, bool closed) {
   // Ranks run in the direction of the scan.
   const auto lane_of = [](int rank) { return P::kReverse ? kWarpSize - 1 - rank : rank; };
   const int rank = lane_of(lane_id());
-  const int warp = (P::kReverse ? kThreads - 1 - threadIdx.x : threadIdx.x) / kWarpSize;
+  const int last_warp = tile.warps() - 1;
+  const int warp = P::kReverse ? last_warp - threadIdx.x / kWarpSize : threadIdx.x / kWarpSize;
   unsigned closers = __ballot_sync(kFullMask, closed);
   if (P::kReverse) closers = __brev(closers);
 
@@ -147,73 +171,88 @@ __device__ M incoming(const Tile& tile, M leaving, bool closed) {
   const int cut = P::kReverse ? tile.tiles_after : tile.tiles_before;
   const auto saved = [&] {
     static_assert(P::kHow == Carry::kExchange || P::kOffset + kValues<M> <= kSavedValues);
-    auto* values = reinterpret_cast<typename M::Value*>(layout.boundaries(tile.element) + layout.tiles + 1);
+    auto* values =
+        reinterpret_cast<typename M::Value*>(layout.boundaries(tile.element) + layout.tiles + 1);
     return reinterpret_cast<M*>(values + tile.index * kSavedValues + P::kOffset);
   };
   if constexpr (P::kHow == Carry::kReplay) {
     if (cut && open) from_warps = saved()->then(from_warps);
   } else {
-    if (warp == kWarps - 1 && layout.board) {
-      const M trailing = closers ? warp_leaving[warp] : from_warps.then(warp_leaving[warp]);
-      const M carry = exchange<P>(tile, cut, trailing, closers || !open);
-      if (cut && rank == 0) {
-        tile_carry = carry;
-        if (P::kHow == Carry::kSave) *saved() = carry;
+    if (__builtin_expect(tile.is_cut(), 0)) {
+      if (warp == last_warp) {
+        wait_for_previous_kernel();
+        const M trailing = closers ? warp_leaving[warp] : from_warps.then(warp_leaving[warp]);
+        const M carry = exchange(place_of<P, M>(tile), cut, trailing, closers || !open);
+        if (rank == 0) {
+          tile_carry = carry;
+          if (P::kHow == Carry::kSave) *saved() = carry;
+        }
       }
-    }
-    if (cut) {
-      __syncthreads();
-      if (open) from_warps = tile_carry.then(from_warps);
+      if (cut) {
+        __syncthreads();
+        if (open) from_warps = tile_carry.then(from_warps);
+      }
+    } else if (P::kPostsForAll && warp == 0 && layout.board) {
+      wait_for_previous_kernel();
+      post_nothing<P, M>(tile);
     }
   }
   if (rank == 0) return from_warps;
   return closers << (kWarpSize - rank) ? from_lanes : from_warps.then(from_lanes);
 }
 
+// The combination of the chosen samples.
+template <bool Reverse = false, typename Element>
+__device__ auto combine(Mask chosen, Element element) {
+  auto total = decltype(element(0))::identity();
+  chosen = afresh(chosen);
+#pragma unroll
+  for (int k = 0; k < kItems; ++k) {
+    const int i = Reverse ? kItems - 1 - k : k;
+    if (chosen >> i & 1) total = total.then(element(i));
+  }
+  return total;
+}
+
+// The samples up to the lowest bit, and those from the highest; all of them if there is none.
+__device__ inline Mask through_lowest(Mask bits) { return bits ^ (bits - 1); }
+__device__ inline Mask from_highest(Mask bits) { return kAll << (31 - __clz(bits | 1)); }
+
 }  // namespace detail
 
 // Calls `visit(i, before)` for each of the thread's samples in the direction of the scan, with the
-// combination of `element(j)` over the samples j before i on its ray.
+// combination of `element(j)` over the samples j before i on its ray. The element of a sample that
+// is not owned must be the identity.
 template <typename P, typename Element, typename Visit>
 __device__ void scan(const Tile& tile, Element element, Visit visit) {
   using M = decltype(element(0));
-  const unsigned firsts = P::kReverse ? tile.tails : tile.heads;
-  const auto walk = [&](M running, auto&& on_sample) {
+  Mask firsts = P::kReverse ? tile.tails : tile.heads;
+  const Mask last_ray = P::kReverse ? detail::through_lowest(firsts) : detail::from_highest(firsts);
+  M running = detail::incoming<P>(tile, detail::combine<P::kReverse>(last_ray, element), firsts);
+  firsts = afresh(firsts);
 #pragma unroll
-    for (int k = 0; k < kItems; ++k) {
-      const int i = P::kReverse ? kItems - 1 - k : k;
-      if (firsts >> i & 1) running = M::identity();
-      const M next = running.then(element(i));
-      on_sample(i, running);
-      if (tile.owns(i)) running = next;
-    }
-    return running;
-  };
-  const M leaving = walk(M::identity(), [](int, const M&) {});
-  walk(detail::incoming<P>(tile, leaving, firsts != 0), visit);
+  for (int k = 0; k < kItems; ++k) {
+    const int i = P::kReverse ? kItems - 1 - k : k;
+    if (firsts >> i & 1) running = M::identity();
+    visit(i, running);
+    running = running.then(element(i));
+  }
 }
 
 // Calls `emit(ray, total)` once for each ray that ends in the tile.
 template <typename P, typename Element, typename Emit>
 __device__ void reduce(const Tile& tile, Element element, Emit emit) {
   using M = decltype(element(0));
-  const Vec<int, kItems> rays = tile.rays();
-  M running = M::identity(), first = running;
-  int first_ray = -1;  // the one ray that may have begun in an earlier thread
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) {
-    if (tile.owns(i)) running = running.then(element(i));
-    if (tile.tails >> i & 1) {
-      if (first_ray < 0) {
-        first = running, first_ray = rays[i];
-      } else {
-        emit(tile.first_ray + rays[i], running);
-      }
-      running = M::identity();
-    }
+  Mask left = tile.owned, tails = tile.tails;
+  const Mask unfinished = tails ? left & detail::from_highest(tails) << 1 : left;
+  M before = detail::incoming<P>(tile, detail::combine(unfinished, element), tails);
+#pragma unroll 1
+  for (; tails; tails &= tails - 1) {
+    const Mask ray = left & detail::through_lowest(tails);
+    emit(tile.ray_at_tail(__ffs(tails) - 1), before.then(detail::combine(ray, element)));
+    left &= ~ray;
+    before = M::identity();
   }
-  const M before = detail::incoming<P>(tile, running, tile.tails != 0);
-  if (first_ray >= 0) emit(tile.first_ray + first_ray, before.then(first));
 }
 
 }  // namespace jax_ext::rays

@@ -39,7 +39,7 @@ class Differentiable:
         self.backward = Kernel(
             f"{forward.name}_backward",
             self._gradient_shapes,
-            reference or self._autodiff,
+            reference or self.autodiff,
             tables={*forward.tables, *(f"d_{name}" for name in forward.tables)},
             optional=[f"d_{name}" for name in wrt],
             **rules,
@@ -83,7 +83,8 @@ class Differentiable:
         present = {name: keywords[name] for name in self.wrt if name in keywords}
         return {f"d_{name}": (x.shape, x.dtype) for name, x in present.items()}
 
-    def _autodiff(self, **keywords: Any) -> Arrays:
+    def autodiff(self, **keywords: Any) -> Arrays:
+        """The default backward reference. Other keywords go on to the forward's."""
         cotangents = {name[2:]: g for name, g in keywords.items() if name.startswith("d_")}
         fixed = {n: x for n, x in keywords.items() if n not in self.saved and n[:2] != "d_"}
 

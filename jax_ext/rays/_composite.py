@@ -51,20 +51,18 @@ def _reference(
     else:
         alphas, light = (
             field,
-            rays.previous(rays.scan(_one_behind_another, (field, 1 - field))[1], 1),
+            rays.previous(rays.scan(_one_behind_another, (0, 1), (field, 1 - field))[1], 1),
         )
     weights = rays.mask(jnp.where(light < min_transmittance, 0, light * alphas))
     if ts is None:
         return dict(weights=weights, transmittance=rays.mask(light))
     ts = rays.read(ts)
-    terms = dict(
-        opacity=weights,
-        depth=times(weights, ts),
-        distortion=distortion_terms(rays, weights, deltas, ts),
-    )
+    terms = [weights, times(weights, ts), distortion_terms(rays, weights, deltas, ts)]
     if colors is not None:
-        terms["color"] = weights[:, None] * rays.read(colors)
-    return {name: rays.total(x) for name, x in terms.items()} | {"weights": weights}
+        terms += [weights * rays.read(channel) for channel in jnp.unstack(colors, axis=1)]
+    totals = [rays.total(x) for x in terms]
+    results = dict(weights=weights, opacity=totals[0], depth=totals[1], distortion=totals[2])
+    return results if colors is None else results | {"color": jnp.stack(totals[3:], -1)}
 
 
 @jax.custom_jvp

@@ -24,7 +24,7 @@ def _sums(rays: Dense, x: Array, exclusive: bool, reverse: bool) -> Arrays:
 
 
 def _products(rays: Dense, x: Array, exclusive: bool, reverse: bool) -> Arrays:
-    y = rays.scan(jnp.multiply, rays.read(x), reverse)
+    y = rays.scan(jnp.multiply, 1, rays.read(x), reverse)
     return {"y": rays.mask(rays.previous(y, 1, reverse) if exclusive else y)}
 
 

@@ -1,5 +1,8 @@
 """Scans and sums along rays in plain jnp, from which the references are built."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +12,14 @@ from jax import Array
 
 from jax_ext._core import checks
 
+_BLOCK = 4  # samples that a scan takes at once
 _CHUNK = 1024  # samples that a sum adds one after another
 
 
 @jax.custom_jvp
 def times(a: Array, b: Array) -> Array:
     """`a * b`, where 0 * inf is 0, for a zero cotangent too."""
-    product = a * b
-    return jnp.where(jnp.isnan(product) & ~jnp.isnan(a) & ~jnp.isnan(b), 0, product)
+    return jnp.where((a == 0) | (b == 0), 0, a * b)
 
 
 def _finite(x: Array) -> Array:
@@ -24,6 +27,50 @@ def _finite(x: Array) -> Array:
 
 
 times.defjvps(lambda da, _, a, b: da * _finite(b), lambda db, _, a, b: db * _finite(a))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 4))
+def _scan_by_key(combine: Callable, unit: Any, elements: Any, keys: Array, reverse: bool) -> Any:
+    """An inclusive scan over runs of equal keys: within short blocks, then over the blocks.
+
+    On a CPU this runs faster than `associative_scan`, and compiles in half the time. The barriers
+    stop XLA from fusing each level into the next, and computing it many times over.
+    """
+    size, each = len(keys), jax.tree.map
+    columns = lambda x, fill: (
+        jnp.pad(x, (0, -size % _BLOCK), constant_values=fill).reshape(-1, _BLOCK).T
+    )
+    elements = jax.lax.optimization_barrier(each(columns, elements, unit))
+    keys = jax.lax.optimization_barrier(columns(keys, -1))
+
+    def extend(earlier: Any, joined: Array, later: Any) -> Any:
+        return combine(each(lambda x, u: jnp.where(joined, x, u), earlier, unit), later)
+
+    order = range(_BLOCK)[:: -1 if reverse else 1]
+    scanned = {order[0]: each(operator.itemgetter(order[0]), elements)}
+    for i, j in itertools.pairwise(order):
+        scanned[j] = extend(scanned[i], keys[i] == keys[j], each(operator.itemgetter(j), elements))
+    result = each(lambda *xs: jnp.stack(xs), *(scanned[j] for j in range(_BLOCK)))
+    if size > _BLOCK:
+        shift = lambda x, fill: jnp.pad(
+            x[1:] if reverse else x[:-1], (0, 1) if reverse else (1, 0), constant_values=fill
+        )
+        carried = _scan_by_key(combine, unit, scanned[order[-1]], keys[order[-1]], reverse)
+        carried = jax.lax.optimization_barrier(each(shift, carried, unit))
+        result = extend(carried, keys == shift(keys[order[-1]], -1), result)
+    return jax.lax.optimization_barrier(each(lambda x: x.T.ravel()[:size], result))
+
+
+def _cumsum(x: Array, keys: Array, reverse: bool) -> Array:
+    return _scan_by_key(jnp.add, 0, x, keys, reverse)
+
+
+# The same scan run backwards is much quicker than the transpose that JAX would derive.
+_cumsum_with_vjp = jax.custom_vjp(_cumsum, nondiff_argnums=(2,))
+_cumsum_with_vjp.defvjp(
+    lambda x, keys, reverse: (_cumsum(x, keys, reverse), keys),
+    lambda reverse, keys, g: (_cumsum(g, keys, not reverse), None),
+)
 
 
 class Dense:
@@ -42,8 +89,8 @@ class Dense:
         shifted = jnp.concatenate([x[1:], edge] if reverse else [edge, x[:-1]])
         return jnp.where(self._firsts(len(x), reverse), fill, shifted)
 
-    def scan(self, combine: Callable, elements: Any, reverse: bool = False) -> Any:
-        """An inclusive scan of a pytree of `[N]` arrays."""
+    def scan(self, combine: Callable, unit: Any, elements: Any, reverse: bool = False) -> Any:
+        """An inclusive scan of a pytree of `[N]` arrays. `unit` is what `combine` ignores."""
         return jax.lax.associative_scan(combine, elements, reverse)
 
     def cumsum(self, x: Array, reverse: bool = False) -> Array:
@@ -57,33 +104,26 @@ class Dense:
 
 
 class Packed(Dense):
-    """Rays that own runs of `size` samples."""
+    """Rays that own runs of `size` samples. `reverse_mode` gives up JVPs for faster gradients."""
 
-    def __init__(self, starts: Array, counts: Array, size: int):
-        self.num_rays = len(starts)
+    def __init__(self, starts: Array, counts: Array, size: int, reverse_mode: bool = False):
+        self.num_rays, self._cumsum = len(starts), _cumsum_with_vjp if reverse_mode else _cumsum
         starts = starts.clip(0, size)
         ends = starts + counts.clip(0, size - starts)
         # Each ray adds its number where it starts, and takes it away where it ends.
         numbers = jnp.arange(1, self.num_rays + 1, dtype=jnp.int32)
         places, changes = jnp.concatenate([starts, ends]), jnp.concatenate([numbers, -numbers])
-        self.owners = jnp.cumsum(jax.ops.segment_sum(changes, places, size)) - 1
+        owners = jnp.cumsum(jax.ops.segment_sum(changes, places, size)) - 1
+        self.owners = jax.lax.optimization_barrier(owners)
 
     def mask(self, x: Array) -> Array:
         return jnp.where(jnp.expand_dims(self.owners >= 0, range(1, x.ndim)), x, 0)
 
-    def scan(self, combine: Callable, elements: Any, reverse: bool = False) -> Any:
-        def restarting(a: Any, b: Any) -> Any:
-            # Cleaning what is not used keeps a NaN out of the gradients of the next ray.
-            clean = jax.tree.map(lambda x: jnp.where(b[1], 0, x), a[0])
-            chosen = jax.tree.map(lambda x, y: jnp.where(b[1], x, y), b[0], combine(clean, b[0]))
-            return chosen, a[1] | b[1]
-
-        firsts = self._firsts(len(self.owners), reverse)
-        return jax.lax.associative_scan(restarting, (elements, firsts), reverse)[0]
+    def scan(self, combine: Callable, unit: Any, elements: Any, reverse: bool = False) -> Any:
+        return _scan_by_key(combine, unit, elements, self.owners, reverse)
 
     def cumsum(self, x: Array, reverse: bool = False) -> Array:
-        restarting = lambda a, b: (jnp.where(b[1], 0, a[0]) + b[0], a[1] | b[1])
-        return jax.lax.associative_scan(restarting, (x, self._firsts(len(x), reverse)), reverse)[0]
+        return self._cumsum(x, self.owners, reverse)
 
     def total(self, x: Array) -> Array:
         # Adding a long ray's samples one by one would lose digits. So the ray that enters each chunk

@@ -13,7 +13,7 @@ from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext.rays._packing import Packing
 from jax_ext.rays._segments import Dense, Packed
 
-# Upper bounds on the sizes in cuda/rays/tiles.cuh, whose handlers check them.
+# Upper bounds on the sizes in cuda/rays/layout.cuh, whose handlers check them.
 _LEAST_TILE = 768
 _PLAN_WORDS_PER_TILE = 16
 _BOARD_BYTES_PER_TILE = 96
@@ -37,7 +37,10 @@ class RayOp:
         self._shapes, self._reference, self._lead = shapes, reference, wrt[0]
         rules: dict[str, Any] = dict(workspace=self._workspace)
         forward = Kernel(name, self._with_plan, self._run_reference, optional=optional, **rules)
-        self._run = Differentiable(forward, wrt, saved=["plan"], **rules)
+        backward = lambda **keywords: self._run.autodiff(reverse_mode=True, **keywords)
+        self._run: Differentiable = Differentiable(
+            forward, wrt, saved=["plan"], reference=backward, **rules
+        )
 
     def __call__(
         self,
@@ -73,10 +76,12 @@ class RayOp:
         plan = {"plan": ((words,), jnp.uint32)} if words else {}
         return {**self._shapes(per_ray, **_own(keywords)), **plan}
 
-    def _run_reference(self, **keywords: Any) -> Arrays:
+    def _run_reference(self, reverse_mode: bool = False, **keywords: Any) -> Arrays:
         rays = Dense()
         if "starts" in keywords:
-            rays = Packed(keywords["starts"], keywords["counts"], len(keywords[self._lead]))
+            rays = Packed(
+                keywords["starts"], keywords["counts"], len(keywords[self._lead]), reverse_mode
+            )
         plan = jnp.zeros(self._tiles(keywords) * _PLAN_WORDS_PER_TILE, jnp.uint32)
         return self._reference(rays, **_own(keywords)) | {"plan": plan}
 

@@ -8,6 +8,8 @@ import pytest
 from tests.conformance.entry import entries, score, stack
 from tests.support import assert_close, both_paths, every_path, precision_of
 
+RECORDED = "FUSION,CUBLAS,CUSTOM_CALL,WHILE"
+
 
 def one_by_one(entry, examples, implementation):
     """Results and gradients of a batch, with no vmap."""
@@ -60,7 +62,7 @@ def test_scan_and_checkpoint(entry, implementation):
         return jax.lax.scan(lambda _, x: (None, step(x | common)), None, rest)[1]
 
     # On a GPU, record even the shortest program as a CUDA graph; later runs replay it.
-    graphs = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": "+WHILE"}
+    graphs = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": RECORDED}
     options = graphs if jax.default_backend() == "gpu" else None
     run = jax.jit(entry.with_gradients(scanned), compiler_options=options)
     expected = one_by_one(entry, examples, implementation)

@@ -30,7 +30,7 @@ def dense(name, *kernels, shared=()):
         empty=[_cut(op, np.s_[:0]), _cut(op, np.s_[:, :0])],
         errors=[
             (_cut(op, (0, 0)), ValueError, rf"{name}: \w+ has shape \(\), but must be \[..., S\]"),
-            (lambda x: {n: x[n].astype(int) for n in op.arrays}, TypeError, "has dtype int32"),
+            (lambda x: {n: x[n] * 1j for n in op.arrays}, TypeError, "has dtype complex64"),
         ],
     )
 

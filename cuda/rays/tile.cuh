@@ -1,0 +1,250 @@
+// One thread's view of its block's tile: which samples it holds, and the rays that they are in.
+#pragma once
+
+#include "rays/prepare.cuh"
+
+namespace jax_ext::rays {
+
+template <typename T>
+using Items = Vec<Acc<T>, kItems>;
+
+// Bit i stands for the thread's sample i.
+using Mask = unsigned;
+constexpr Mask kAll = (1u << kItems) - 1;
+
+// `{value(0), value(1), ...}`.
+template <int N = kItems, typename Fn>
+__device__ auto each(Fn value) {
+  Vec<decltype(value(0)), N> values;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = value(i);
+  return values;
+}
+
+// Hides that masks repeat. The compiler would otherwise keep the tests of their bits from one scan
+// to the next, and spend more on spilling predicates than on the scans.
+__device__ inline Mask afresh(Mask mask) {
+  asm volatile("" : "+r"(mask));
+  return mask;
+}
+
+__device__ inline void prefetch_to_l1(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#endif
+}
+
+// Load first and call `find_rays` after, so that the samples are on their way during the search.
+class Tile {
+ public:
+  // Blocks start in order, so a kernel whose scans run backwards takes its tiles `descending`.
+  __device__ Tile(const Layout& layout, bool descending) : layout(layout) {
+    if (__builtin_expect(layout.prepares_itself, 0)) prepare_together(layout);
+    unsigned job = descending ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    if (layout.channel_groups > 1) {
+      channel_group = job % layout.channel_groups, job /= layout.channel_groups;
+    }
+    int64_t begin;
+    int length;
+    if (layout.rays_per_tile) {
+      first_ray = int64_t{job} * layout.rays_per_tile;
+      slots_ = static_cast<int>(min(layout.batch - first_ray, int64_t{layout.rays_per_tile}));
+      begin = first_ray * layout.samples;
+      length = slots_ * layout.samples;
+    } else {
+      index = job;
+      if (layout.batch > 1) element = job / layout.tiles, index = job % layout.tiles;
+      if (layout.writes_plan) wait_for_previous_kernel();
+      const Boundary* ends = layout.boundaries(element) + index;
+      const Boundary left = ends[0], right = ends[1];
+      tiles_before = index - left.first_tile, tiles_after = right.last_tile - index;
+      first_slot_ = left.slot, slots_ = max(right.slot - left.slot + 1, 0);
+      position_ = left.position;
+      first_ray = int64_t{element} * layout.rays;
+      begin = int64_t{element} * layout.samples + left.position;
+      length = right.position - left.position;
+    }
+    low = static_cast<int>(begin & (kItems - 1)), high = low + length;
+    window = begin - low;
+    first_sample = window + threadIdx.x * kItems;
+    inside_ = below(high) & ~below(low);
+    readable_ = inside_ ? static_cast<int>(min(layout.size - first_sample, int64_t{kItems})) : 0;
+  }
+
+  // Marks the rays, and calls `on_ray(ray)` once for each. Returns false to a warp that holds no
+  // samples, which should then leave.
+  template <typename OnRay>
+  __device__ bool find_rays(OnRay on_ray) {
+    __shared__ unsigned ends[kThreads];  // a thread's heads, then its tails from bit 16
+    __shared__ int entering[kWarps];     // the ray that runs into each warp, or -1
+    __shared__ int rays[kWindow];        // set only at heads and tails
+    ends[threadIdx.x] = 0;
+    if (threadIdx.x < kWarps) entering[threadIdx.x] = -1;
+    __syncthreads();
+#pragma unroll 1
+    for (unsigned k = threadIdx.x; k < slots_; k += kThreads) {
+      const Run run = run_in_window(first_slot_ + k);
+      if (run.start >= run.end) continue;
+      on_ray(first_ray + run.ray);
+      const unsigned first = run.start, last = run.end - 1;
+      atomicOr(ends + first / kItems, 1u << first % kItems);
+      atomicOr(ends + last / kItems, 1u << 16 << last % kItems);
+      atomicExch(rays + first, run.ray), atomicExch(rays + last, run.ray);
+#pragma unroll 1
+      for (unsigned w = first / kPerWarp + 1; w <= last / kPerWarp; ++w) {
+        atomicExch(entering + w, run.ray);
+      }
+    }
+    __syncthreads();
+    if (threadIdx.x / kWarpSize >= warps()) return false;
+
+    rays_ = rays + threadIdx.x * kItems;
+    const unsigned own = ends[threadIdx.x], lanes_before = (1u << lane_id()) - 1;
+    const int warp_ray = entering[threadIdx.x / kWarpSize];
+    starts_ = own & kAll, tails = own >> 16;
+    // Heads and tails alternate, so the parity of those before says whether a ray runs in.
+    const unsigned odd = __ballot_sync(kFullMask, __popc(own) & 1);
+    const unsigned open = (__popc(odd & lanes_before) + (warp_ray >= 0)) & 1;
+    owned = (2 * tails - starts_ - open) & inside_;
+    const unsigned earlier = __ballot_sync(kFullMask, starts_) & lanes_before;
+    const int latest = starts_ ? rays_[31 - __clz(starts_)] : 0;
+    const int passed_on = __shfl_sync(kFullMask, latest, 31 - __clz(earlier | 1));
+    entering_ray_ = earlier ? passed_on : max(warp_ray, 0);
+    // Where a ray is cut, it neither begins nor ends.
+    heads = tiles_before ? starts_ & ~below(low + 1) : starts_;
+    if (tiles_after) tails &= below(high - 1);
+    return true;
+  }
+
+  __device__ bool find_rays() {
+    return find_rays([](int64_t) {});
+  }
+
+  __device__ int64_t ray_at_tail(int i) const { return first_ray + rays_[i]; }
+
+  // Calls `visit(i, value)` for each sample with `fetch(ray)`, which runs once for each ray.
+  template <typename Fetch, typename Visit>
+  __device__ void with_ray_values(Fetch fetch, Visit visit) const {
+    const Mask starts = afresh(starts_);
+    auto value = fetch(first_ray + (starts & 1 ? rays_[0] : entering_ray_));
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      if (i > 0 && __builtin_expect(starts >> i & 1, 0)) value = fetch(first_ray + rays_[i]);
+      visit(i, value);
+    }
+  }
+
+  // This thread's samples, of C channels each. Those that it does not own hold anything.
+  template <int C = 1, typename T>
+  __device__ Vec<Acc<T>, kItems * C> load(const T* array) const {
+    Vec<T, kItems * C> values = {};
+    const T* from = array + first_sample * C;
+    if (__builtin_expect(readable_ == kItems, 1)) {
+      values = load_vec<kItems * C>(from);
+    } else if (__builtin_expect(readable_ > 0, 0)) {
+#pragma unroll
+      for (int i = 0; i < (kItems - 1) * C; ++i) {
+        if (i / C < readable_) values[i] = from[i];
+      }
+    }
+    return cast_vec<Acc<T>>(values);
+  }
+
+  // The sample before this thread's first.
+  template <typename T>
+  __device__ Acc<T> load_previous(const T* array) const {
+    return inside_ && first_sample > 0 ? static_cast<Acc<T>>(array[first_sample - 1]) : 0;
+  }
+
+  // Starts the tile's samples on their way to L2, for a `load` that comes later to save registers.
+  template <int C, typename T>
+  __device__ void prefetch(const T* array) const {
+#if __CUDA_ARCH__ >= 900
+    const int bytes = high / kItems * kItems * C * sizeof(T);
+    if (threadIdx.x != kThreads - 1 || !array || !bytes) return;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(array + window * C),
+                 "r"(bytes));
+#endif
+  }
+
+  // Sets the samples that the thread does not own to `fill`, in each of the arrays.
+  template <typename V, int... N>
+  __device__ void blank(V fill, Vec<V, N>&... arrays) const {
+    if (__builtin_expect(owned == kAll, 1)) return;
+    const Mask kept = afresh(owned);
+    const auto one = [&](auto& values, int size) {
+#pragma unroll
+      for (int i = 0; i < size; ++i) values[i] = kept >> (i * kItems / size) & 1 ? values[i] : fill;
+    };
+    (one(arrays, N), ...);
+  }
+
+  // Stores the samples, of N / kItems channels each, with 0 for padding. A whole warp must call it.
+  template <typename T, int N>
+  __device__ void store(T* array, Vec<Acc<T>, N> results) const {
+    if (!array) return;
+    constexpr int C = N / kItems;
+    blank(Acc<T>(0), results);
+    const Vec<T, N> values = cast_vec<T>(results);
+    T* to = array + first_sample * C;
+    if constexpr (sizeof values > 32 && sizeof values <= 96) {
+      if (__all_sync(kFullMask, inside_ == kAll)) return store_by_warp(to - lane_id() * N, values);
+    }
+    if (__builtin_expect(inside_ == kAll, 1)) {
+      store_vec(to, values);
+    } else if (inside_) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (inside_ >> (i / C) & 1) to[i] = values[i];
+      }
+    }
+  }
+
+  __device__ int warps() const { return ceil_div(static_cast<unsigned>(high), kPerWarp); }
+  __device__ bool is_cut() const { return tiles_before | tiles_after; }
+
+  const Layout& layout;
+  int element = 0, index = 0, channel_group = 0;
+  int64_t first_ray;
+  int64_t window, first_sample;           // the samples that thread 0 and this thread start from
+  int low, high;                          // the tile's own part of the window
+  int tiles_before = 0, tiles_after = 0;  // that share its first and its last ray
+  Mask owned = 0, heads = 0, tails = 0;   // the samples that are in a ray, begin one, and end one
+
+ private:
+  static constexpr unsigned kPerWarp = kWarpSize * kItems;
+
+  // The thread's samples that lie before `end` in the window.
+  __device__ static Mask below(int end) {
+    return (1u << min(max(end - static_cast<int>(threadIdx.x) * kItems, 0), kItems)) - 1;
+  }
+
+  // Through shared memory, so that each store instruction writes whole sectors.
+  template <typename T, int N>
+  __device__ static void store_by_warp(T* to, const Vec<T, N>& values) {
+    __shared__ Vec<T, N> staged[kThreads];
+    staged[threadIdx.x] = values;
+    __syncwarp();
+    const auto* from = reinterpret_cast<const uint4*>(staged + threadIdx.x - lane_id()) + lane_id();
+#pragma unroll
+    for (int k = 0; k < sizeof values / sizeof(uint4); ++k) {
+      reinterpret_cast<uint4*>(to)[k * kWarpSize + lane_id()] = from[k * kWarpSize];
+    }
+    __syncwarp();
+  }
+
+  __device__ Run run_in_window(int slot) const {
+    const Run run = layout.rays_per_tile
+                        ? Run{slot, slot * layout.samples, (slot + 1) * layout.samples}
+                        : layout.run(element, slot);
+    const auto place = [&](int at) { return low + min(max(at - position_, 0), high - low); };
+    return {run.ray, place(run.start), place(run.end)};
+  }
+
+  int first_slot_ = 0, position_ = 0, entering_ray_, readable_;
+  unsigned slots_;
+  Mask inside_, starts_;  // `starts_` is `heads` and where a cut ray comes in
+  const int* rays_;
+};
+
+}  // namespace jax_ext::rays
