@@ -14,15 +14,18 @@ template <typename Op, typename A, typename B, typename Result>
 __global__ void __launch_bounds__(kThreads)
     combine_pixels(const uint32_t* __restrict__ a, const uint32_t* __restrict__ b,
                    uint32_t* __restrict__ result, int64_t count) {
+  const auto combine = [](uint32_t x, uint32_t y) {
+    return Result::pack(Op::apply(A::unpack(x), B::unpack(y)));
+  };
   const int64_t first = global_thread() * kRun;
   if (first + kRun > count) {
-    for (int64_t i = first; i < count; ++i) result[i] = combine<Op, A, B, Result>(a[i], b[i]);
+    for (int64_t i = first; i < count; ++i) result[i] = combine(a[i], b[i]);
     return;
   }
   const auto left = load_vec<kRun>(a + first), right = load_vec<kRun>(b + first);
   Vec<uint32_t, kRun> run;
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) run[i] = combine<Op, A, B, Result>(left[i], right[i]);
+  for (int i = 0; i < kRun; ++i) run[i] = combine(left[i], right[i]);
   store_vec(result + first, run);
 }
 

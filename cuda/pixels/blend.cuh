@@ -14,9 +14,9 @@
 #pragma once
 
 #include <cfloat>
+#include <vector>
 
 #include "pixels/filter.cuh"
-#include "pixels/reciprocal.cuh"
 
 namespace jax_ext {
 
@@ -51,6 +51,9 @@ struct Level {
   using Real = typename Format::Real;
   using Pixel = typename Format::Pixel;
   static constexpr int kRun = 2;
+  static constexpr int kPixelBytes = sizeof(Pixel);
+  static constexpr int kResidentBlocks = sizeof(Pixel) == 8 ? 8 : sizeof(Pixel) == 16 ? 5 : 1;
+  static constexpr bool kSkips = false;
 
   Stack<Pixel> images = {};
   int count = 0;              // images in each frame
@@ -63,6 +66,10 @@ struct Level {
     return images.load(frame * count + k, y, columns);
   }
 
+  __device__ void prefetch(int frame, int k, int y, int x) const {
+    images.template prefetch<2>(frame * count + k, y, x);
+  }
+
   template <int N>
   static __device__ Sample<Real> sample(const Vec<Pixel, N>& run, int i) {
     return Format::decode(run[i]);
@@ -73,6 +80,25 @@ struct Level {
   }
 
   static __device__ Totals<Real> unpack(const Totals<Real>& sums) { return sums; }
+
+  // The pixels for filtered `sums` of the finer level, which are also stored if they are `owned`.
+  template <typename Fine, typename Sums, int N>
+  __device__ Vec<Pixel, N> finish(const Vec<Sums, N>& sums, Place at, bool owned) const {
+    Vec<Pixel, N> run;
+    Vec<Real, N> shares;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Totals<Real> totals = Fine::unpack(sums[i]);
+      const bool solid = totals[4] > 0;
+      const Color<Real> color =
+          (solid ? reciprocal(totals[4]) : 0) * Color<Real>{totals[0], totals[1], totals[2]};
+      run[i] = Format::encode({color, totals[3] / 256, solid});
+      shares[i] = totals[4] / 256;
+    }
+    if (owned) images.store(at.image, at.y, at.x, run);
+    if (owned && coverage.data) coverage.store(at.image, at.y, at.x, shares);
+    return run;
+  }
 };
 
 // The blend of one level with all that are coarser.
@@ -86,36 +112,53 @@ struct Blended {
   }
 };
 
+// `halve_strip` for this lane's columns of one image.
+template <typename Fine, typename Emit>
+__device__ void halve_image(const Fine& fine, Place at, int first, int last, bool wrap, Emit emit) {
+  const int frame = at.image / fine.count, k = at.image % fine.count;
+  const Columns<Fine::kRun> columns(at.x, fine.extent().width, wrap);
+  const auto load = [&](int y) { return fine.load(frame, k, y, columns); };
+  const auto decode = [](const auto& run, int i) { return Fine::widen(run, i); };
+  halve_strip<Fine::kRun>(first, last, load, decode, emit);
+}
+
 template <typename Fine, typename Format>
 __global__ void __launch_bounds__(Strips<Fine::kRun>::kThreads)
     halve_level(Fine fine, Level<Format> coarse, Strips<Fine::kRun> strips, bool wrap) {
-  using Real = typename Format::Real;
-  constexpr int kRun = Fine::kRun;
+  wait_for_previous_kernel();
   if (!strips.warp_has_work()) return;
   const Place at = strips.mine();
-  const int frame = at.image / coarse.count;
-  const int k = at.image % coarse.count;
-  const Columns<kRun> columns(at.x, fine.extent().width, wrap);
+  const int last = min(at.y + strips.rows, coarse.extent().height);
+  halve_image(fine, at, at.y, last, wrap, [&](int y, const auto& sums) {
+    coarse.template finish<Fine>(sums, {at.image, y, at.x / 2}, strips.lane_has_output());
+  });
+}
 
-  const auto load = [&](int y) { return fine.load(frame, k, y, columns); };
-  const auto decode = [](const auto& run, int i) { return Fine::widen(run, i); };
-  const auto emit = [&](int y, const auto& sums) {
-    if (!strips.lane_has_output()) return;
-    Vec<typename Format::Pixel, kRun / 2> run;
-    Vec<Real, kRun / 2> coverage;
+// Halves the result again while it is in registers. A width that wraps must be even.
+template <typename Fine, typename Format>
+__global__ void __launch_bounds__(Strips<4, 2>::kThreads)
+    halve_twice(Fine fine, Level<Format> middle, Level<Format> coarse, Strips<4, 2> strips,
+                bool wrap) {
+  wait_for_previous_kernel();
+  using Middle = Level<Format>;
+  if (!strips.warp_has_work()) return;
+  const Place at = strips.mine();
+  const int first = 2 * at.y, last = 2 * min(at.y + strips.rows, coarse.extent().height);
+  const Columns<2> columns(at.x / 2, middle.extent().width, wrap);
+  Halver<Totals<typename Format::Real>, 2> halver;
+  halve_image(fine, at, first - 2, last + 1, wrap, [&](int y, const auto& sums) {
+    const bool owned = strips.lane_has_output() && y >= first && y < last;
+    auto run = middle.template finish<Fine>(sums, {at.image, y, at.x / 2}, owned);
 #pragma unroll
-    for (int i = 0; i < kRun / 2; ++i) {
-      const Totals<Real> totals = Fine::unpack(sums[i]);
-      const bool solid = totals[4] > 0;
-      const Real scale = solid ? reciprocal(totals[4]) : 0;
-      run[i] = Format::encode(
-          {scale * Color<Real>{totals[0], totals[1], totals[2]}, totals[3] / 256, solid});
-      coverage[i] = totals[4] / 256;
+    for (int i = 0; i < 2; ++i) {
+      if (!middle.extent().has_row(y) || columns.at[i] < 0) run[i] = {};
     }
-    coarse.images.store(at.image, y, at.x / 2, run);
-    if (coarse.coverage.data) coarse.coverage.store(at.image, y, at.x / 2, coverage);
-  };
-  halve_strip<kRun>(at.y, min(at.y + strips.rows, coarse.extent().height), load, decode, emit);
+    const auto pixel = [&](int i) { return Middle::widen(run, i); };
+    if (y % 2) return halver.add_odd(pixel);
+    const Place place = {at.image, y / 2 - 1, at.x / 4};
+    coarse.template finish<Middle>(halver.add_even(pixel), place,
+                                   strips.lane_has_output() && y > first);
+  });
 }
 
 // The coarse pixels around a patch of 2 x kRun. Edges repeat, or wrap.
@@ -156,9 +199,10 @@ struct Surround {
 
 // At the top of the pyramid, `coarse` and `blended` have no data.
 template <typename Fine, typename Format, typename Result>
-__global__ void __launch_bounds__(Patches<2, Fine::kRun>::kThreads)
+__global__ void __launch_bounds__(Patches<2, Fine::kRun>::kThreads, Fine::kResidentBlocks)
     mix_level(Fine fine, Level<Format> coarse, Blended<Format> blended, Result result,
-              Patches<2, Fine::kRun> patches, bool wrap) {
+              Patches<2, Fine::kRun> patches, int lead, bool wrap) {
+  wait_for_previous_kernel();
   using Real = typename Format::Real;
   constexpr int kRun = Fine::kRun;
   const auto scale = [](int row, int i) { return Real(1) / (1 << doubling_bits(row, i)); };
@@ -170,8 +214,15 @@ __global__ void __launch_bounds__(Patches<2, Fine::kRun>::kThreads)
 
   Color<Real> sums[2][kRun] = {}, doubled[2][kRun] = {};
   Real weights[2][kRun] = {};
+  const int ahead = at.y + lead;
+  if (!top) blended.frames.template prefetch<1>(at.image, ahead / 2, at.x / 2);
 #pragma unroll 1
   for (int k = 0; k < fine.count; ++k) {
+    if constexpr (Fine::kSkips) {
+      if (fine.masked_out(at.image, k, at.y, columns, ahead)) continue;
+    }
+    fine.prefetch(at.image, k, ahead, at.x);
+    if (!top) coarse.images.template prefetch<1>(at.image * fine.count + k, ahead / 2, at.x / 2);
     const decltype(fine.load(0, 0, 0, columns)) runs[2] = {
         fine.load(at.image, k, at.y, columns), fine.load(at.image, k, at.y + 1, columns)};
     if (!top) surround.expand(coarse.images, at.image * fine.count + k, doubled);
@@ -204,36 +255,76 @@ __global__ void __launch_bounds__(Patches<2, Fine::kRun>::kThreads)
 // Launches the kernels above for the frames of one call.
 template <typename Format>
 struct Blender {
+  using Pixel = typename Format::Pixel;
+
   Call& call;
   const int64_t frames = call.batch() * call.rows();
+  const int64_t levels = call.integer("levels");
   const bool wrap = call.flag("wrap");
 
-  template <typename Fine>
-  Level<Format> halve(const Fine& fine, bool keep_coverage = false) const {
-    const int64_t images = frames * fine.count;
-    const Extent extent = fine.extent().halved();
-    Level<Format> coarse = {take_stack<typename Format::Pixel>(call.workspace, images, extent),
-                            fine.count};
-    if (keep_coverage)
-      coarse.coverage = take_stack<typename Format::Real>(call.workspace, images, extent);
-    const Strips<Fine::kRun> strips(images, fine.extent());
-    launch(halve_level<Fine, Format>, strips.grid(), call.stream, fine, coarse, strips, wrap);
-    return coarse;
+  // The levels above `images`, finest first, and then one with no data.
+  template <typename Frames>
+  std::vector<Level<Format>> build_pyramid(const Frames& images, bool keep_coverage = false) const {
+    const int64_t count = frames * images.count;
+    std::vector<Level<Format>> pyramid(levels + 1);
+    Extent extent = images.extent();
+    for (int level = 0; level < levels; ++level) {
+      extent = extent.halved();
+      pyramid[level] = {take_stack<Pixel>(call.workspace, count, extent), images.count};
+      if (keep_coverage)
+        pyramid[level].coverage = take_stack<typename Format::Real>(call.workspace, count, extent);
+    }
+    if (levels == 0) return pyramid;
+    for (int level = halve_frames(images, pyramid); level < levels; ++level)
+      halve(pyramid[level - 1], pyramid[level]);
+    return pyramid;
   }
 
-  // Blends `fine`, which has `levels` coarser levels above it, into `result`.
-  template <typename Fine, typename Result>
-  void blend(const Fine& fine, int64_t levels, const Result& result) const {
-    Level<Format> coarse;
-    Blended<Format> blended;
-    if (levels > 0) {
-      coarse = halve(fine);
-      blended = {take_stack<typename Format::Pixel>(call.workspace, frames, coarse.extent())};
-      blend(coarse, levels - 1, blended);
+  template <typename Frames, typename Result>
+  void blend(const Frames& images, const Result& result) const {
+    const auto pyramid = build_pyramid(images);
+    Blended<Format> coarser;
+    for (int64_t level = levels - 1; level >= 0; --level) {
+      const Blended<Format> blended = {
+          take_stack<Pixel>(call.workspace, frames, pyramid[level].extent())};
+      mix(pyramid[level], pyramid[level + 1], coarser, blended);
+      coarser = blended;
     }
+    mix(images, pyramid[0], coarser, result);
+  }
+
+ private:
+  // Makes the first level, or the first two at once where that can be done. Returns how many.
+  template <typename Frames>
+  int halve_frames(const Frames& images, const std::vector<Level<Format>>& pyramid) const {
+    if constexpr (Frames::kRun == 4) {
+      if (levels >= 2 && !(wrap && images.extent().width % 2)) {
+        const Strips<4, 2> strips(frames * images.count, images.extent());
+        launch(halve_twice<Frames, Format>, strips.grid(), call.stream, images, pyramid[0],
+               pyramid[1], strips, wrap);
+        return 2;
+      }
+    }
+    halve(images, pyramid[0]);
+    return 1;
+  }
+
+  template <typename Fine>
+  void halve(const Fine& fine, const Level<Format>& coarse) const {
+    const Strips<Fine::kRun> strips(frames * fine.count, fine.extent());
+    launch(halve_level<Fine, Format>, strips.grid(), call.stream, fine, coarse, strips, wrap);
+  }
+
+  template <typename Fine, typename Result>
+  void mix(const Fine& fine, const Level<Format>& coarse, const Blended<Format>& blended,
+           const Result& result) const {
+    // Far enough ahead to cover the memory's latency, and little enough to stay in the L2 cache.
+    constexpr int64_t kLeadBytes = 3 << 20;
+    const int64_t row_bytes = int64_t{Fine::kPixelBytes} * fine.count * fine.extent().width;
+    const int lead = static_cast<int>(kLeadBytes / row_bytes);
     const Patches<2, Fine::kRun> patches(fine.extent());
     launch(mix_level<Fine, Format, Result>, patches.grid(frames), call.stream, fine, coarse,
-           blended, result, patches, wrap);
+           blended, result, patches, lead, wrap);
   }
 };
 

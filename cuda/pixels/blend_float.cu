@@ -20,7 +20,7 @@ void blend_float(Call& call) {
   dispatch_float(call.input("images").dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     const FloatResult<T> result = {stack_of<Vec<T, 4>>(call.output("blended"), -2)};
-    Blender<Wide<Acc<T>>>{call}.blend(FloatFrames<T>(call), call.integer("levels"), result);
+    Blender<Wide<Acc<T>>>{call}.blend(FloatFrames<T>(call), result);
   });
 }
 

@@ -64,6 +64,7 @@ __device__ void for_each_halved(int at, int fine_size, bool wrap, Fn fn) {
 template <typename Fine, typename T, typename Real>
 __global__ void __launch_bounds__(Pixels::kThreads)
     divide_cotangent(Fine fine, Quads<T> parts, int count, Quads<Real> shares, Pixels pixels) {
+  wait_for_previous_kernel();
   const auto [frame, y, x] = pixels.mine();
   if (y >= fine.extent().height || x >= fine.extent().width) return;
   Real total = 0;
@@ -80,6 +81,7 @@ __global__ void __launch_bounds__(Pixels::kThreads)
 template <typename Fine, typename Real>
 __global__ void __launch_bounds__(Pixels::kThreads)
     transpose_doubling(Fine fine, Quads<Real> shares, Quads<Real> parts, Pixels pixels, bool wrap) {
+  wait_for_previous_kernel();
   const Place at = pixels.mine();
   if (at.y >= parts.extent.height || at.x >= parts.extent.width) return;
   const int frame = at.image / fine.count, k = at.image % fine.count;
@@ -146,6 +148,7 @@ template <typename Fine, typename Real, typename Gradients>
 __global__ void __launch_bounds__(Pixels::kThreads)
     level_gradients(Fine fine, Quads<Real> shares, Quads<Real> coarse, Quads<Real> coarse_gradients,
                     Gradients gradients, Pixels pixels, bool wrap) {
+  wait_for_previous_kernel();
   const Place at = pixels.mine();
   if (at.y >= fine.extent().height || at.x >= fine.extent().width) return;
   const Surround<Wide<Real>, 2> surround(at.y, at.x, fine.extent().halved(), wrap);
@@ -180,30 +183,29 @@ __global__ void __launch_bounds__(Pixels::kThreads)
   }
 }
 
-// Finds the `gradients` of `fine`, which has `levels` coarser levels above it, from the cotangent
-// of its blend, given as `count` parts.
+// Finds the `gradients` of `fine` from the cotangent of its blend, given as `count` parts. `coarse`
+// points at the rest of its pyramid.
 template <typename Real, typename Fine, typename T, typename Gradients>
-void pull_back(const Blender<Wide<Real>>& blender, const Fine& fine, int64_t levels,
-               Quads<T> cotangent, int count, const Gradients& gradients) {
+void pull_back(const Blender<Wide<Real>>& blender, const Fine& fine,
+               const Level<Wide<Real>>* coarse, Quads<T> cotangent, int count,
+               const Gradients& gradients) {
   Call& call = blender.call;
   const Pixels pixels(fine.extent());
   const auto shares = take_stack<Vec<Real, 4>>(call.workspace, blender.frames, fine.extent());
   launch(divide_cotangent<Fine, T, Real>, pixels.grid(blender.frames), call.stream, fine, cotangent,
          count, shares, pixels);
 
-  Level<Wide<Real>> coarse;
   Quads<Real> parts = {};
-  if (levels > 0) {
+  if (coarse->images.data) {
     const int64_t images = blender.frames * fine.count;
-    coarse = blender.halve(fine, /*keep_coverage=*/true);
-    parts = take_stack<Vec<Real, 4>>(call.workspace, images, coarse.extent());
-    const Pixels coarse_pixels(coarse.extent());
+    parts = take_stack<Vec<Real, 4>>(call.workspace, images, coarse->extent());
+    const Pixels coarse_pixels(coarse->extent());
     launch(transpose_doubling<Fine, Real>, coarse_pixels.grid(images), call.stream, fine, shares,
            parts, coarse_pixels, blender.wrap);
-    pull_back(blender, coarse, levels - 1, parts, fine.count, LevelGradients<Real>{parts});
+    pull_back(blender, *coarse, coarse + 1, parts, fine.count, LevelGradients<Real>{parts});
   }
   launch(level_gradients<Fine, Real, Gradients>, pixels.grid(blender.frames), call.stream, fine,
-         shares, coarse.images, parts, gradients, pixels, blender.wrap);
+         shares, coarse->images, parts, gradients, pixels, blender.wrap);
 }
 
 void blend_float_backward(Call& call) {
@@ -211,8 +213,11 @@ void blend_float_backward(Call& call) {
     using T = typename decltype(tag)::type;
     const FrameGradients<T> gradients = {call.output("d_images").as<Vec<T, 4>>(),
                                          call.output("d_masks").as<T>()};
-    pull_back(Blender<Wide<Acc<T>>>{call}, FloatFrames<T>(call), call.integer("levels"),
-              stack_of<Vec<T, 4>>(call.input("d_blended"), -2), 1, gradients);
+    const Blender<Wide<Acc<T>>> blender = {call};
+    const FloatFrames<T> frames(call);
+    const auto pyramid = blender.build_pyramid(frames, /*keep_coverage=*/true);
+    pull_back(blender, frames, pyramid.data(), stack_of<Vec<T, 4>>(call.input("d_blended"), -2), 1,
+              gradients);
   });
 }
 

@@ -14,15 +14,6 @@ constexpr float kLowest = 1024, kBlack = kLowest + 384, kHighest = 2047;
 // they are stored as floats. This scale leaves the top two bits of their exponents clear.
 constexpr float kWeightScale = 0x1p-71f;
 
-// A float near this holds an integer in its low bits. That is quicker than a conversion.
-constexpr float kIntegers = 1 << 23;
-
-// Bytes of `word`, picked by the two low digits of `selector` (4 gives 0), as a number plus `base`.
-__device__ float bytes_as_float(uint32_t word, int selector, float base = 0) {
-  return __uint_as_float(__byte_perm(word, __float_as_uint(kIntegers), 0x7400 + selector)) -
-         (kIntegers - base);
-}
-
 // Four 16-bit fields: R, G and B in steps of 1/32, then the weight with six bits of exponent and
 // ten of mantissa. A pixel that is not solid is all zeros.
 struct Compact {
@@ -57,6 +48,10 @@ struct Compact {
 template <bool kAligned>
 struct PackedFrames {
   static constexpr int kRun = 4;
+  static constexpr int kPixelBytes = 5;
+  static constexpr int kResidentBlocks = kAligned ? 5 : 4;
+  static constexpr bool kSkips = true;
+
   struct Run {
     Vec<uint32_t, kRun> pixels;
     uint32_t masks;
@@ -69,37 +64,54 @@ struct PackedFrames {
 
   __host__ __device__ Extent extent() const { return images.extent; }
 
-  __device__ Run load(int frame, int k, int y, const Columns<kRun>& columns) const {
-    Run run = {images.load<kAligned>(frame * count + k, y, columns), 0};
-    const int rig = static_cast<unsigned>(frame) / frames_per_mask;
-    const uint8_t* from = masks.row(rig * count + k, y);
+  __device__ int mask_of(int frame, int k) const { return frame / frames_per_mask * count + k; }
+
+  // A byte for each column.
+  __device__ uint32_t load_masks(int frame, int k, int y, const Columns<kRun>& columns) const {
+    const uint8_t* from = masks.row(mask_of(frame, k), y);
+    uint32_t bytes = 0;
 #pragma unroll
     for (int i = 0; i < (kAligned ? 1 : kRun); ++i) {
       if (!extent().has_row(y) || columns.at[i] < 0) continue;
       const uint8_t* mask = from + columns.at[i];
-      run.masks |= kAligned ? *reinterpret_cast<const uint32_t*>(mask) : uint32_t{*mask} << 8 * i;
+      bytes |= kAligned ? *reinterpret_cast<const uint32_t*>(mask) : uint32_t{*mask} << 8 * i;
     }
-    return run;
+    return bytes;
+  }
+
+  __device__ Run load(int frame, int k, int y, const Columns<kRun>& columns) const {
+    return {images.load<kAligned>(frame * count + k, y, columns), load_masks(frame, k, y, columns)};
+  }
+
+  // Whether image k's mask is 0 all over a patch. Also asks for the mask at row `ahead`.
+  __device__ bool masked_out(int frame, int k, int y, const Columns<kRun>& columns,
+                             int ahead) const {
+    const uint32_t bytes = load_masks(frame, k, y, columns) | load_masks(frame, k, y + 1, columns);
+    masks.prefetch<2>(mask_of(frame, k), ahead, columns.at[0]);
+    return bytes == 0;
+  }
+
+  __device__ void prefetch(int frame, int k, int y, int x) const {
+    images.prefetch<2>(frame * count + k, y, x);
   }
 
   static __device__ Sample<float> sample(const Run& run, int i) {
     const uint32_t pixel = run.pixels[i];
     const bool solid = Rgba::solid(pixel);
-    const auto channel = [&](int c) { return bytes_as_float(pixel, 0x40 + c, kBlack); };
+    const auto channel = [&](int c) { return bytes_as_float(pixel, c, 1, kBlack); };
     const float weight = static_cast<uint8_t>(run.masks >> 8 * i);
     return {{channel(0), channel(1), channel(2)}, solid ? weight : 0, solid};
   }
 
   static __device__ Channels<uint32_t, 3> widen(const Run& run, int i) {
     const auto color = jax_ext::widen(run.pixels[i]);
-    return {color[0], color[1],
-            Rgba::solid(run.pixels[i]) ? __byte_perm(run.masks, 0, 0x4440 + i) : 0};
+    return {color[0], color[1], Rgba::solid(run.pixels[i]) ? byte_of(run.masks, i) : 0u};
   }
 
   static __device__ Totals<float> unpack(const Channels<uint32_t, 3>& sums) {
-    const float count = bytes_as_float(sums[1], 0x32), base = kBlack * count;
-    return {bytes_as_float(sums[0], 0x10) + base, bytes_as_float(sums[1], 0x10) + base,
-            bytes_as_float(sums[0], 0x32) + base, sums[2] * kWeightScale, count};
+    const float count = bytes_as_float(sums[1], 2, 2), base = kBlack * count;
+    return {bytes_as_float(sums[0], 0, 2) + base, bytes_as_float(sums[1], 0, 2) + base,
+            bytes_as_float(sums[0], 2, 2) + base, sums[2] * kWeightScale, count};
   }
 };
 
@@ -123,7 +135,7 @@ void blend_packed(Call& call) {
         stack_of<uint32_t>(images), stack_of<uint8_t>(call.input("masks")),
         static_cast<int>(images.dim(-3)), static_cast<unsigned>(call.rows())};
     const PackedResult result = {stack_of<uint32_t>(call.output("blended"))};
-    Blender<Compact>{call}.blend(frames, call.integer("levels"), result);
+    Blender<Compact>{call}.blend(frames, result);
   });
 }
 

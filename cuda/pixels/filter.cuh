@@ -48,81 +48,107 @@ __device__ inline Channels<uint32_t, 2> widen(uint32_t pixel) {
 
 // Halving ----------------------------------------------------------------------------------------
 
-// Gives each warp a strip of an image to walk down, with kRun columns in each lane. The first and
-// last lanes only supply their neighbours, so strips overlap a little and warps never meet.
-template <int kRun>
+// Gives each warp a strip of an image to walk down and halve kDepth times, with kRun columns in
+// each lane. The outer lanes only supply their neighbours, so strips overlap and warps never meet.
+template <int kRun, int kDepth = 1>
 struct Strips {
   static constexpr int kWarps = 4;
   static constexpr int kThreads = kWarps * kWarpSize;
-  static constexpr int kWidth = (kWarpSize - 2) * kRun;
+  static constexpr int kWidth = (kWarpSize - 1 - kDepth) * kRun;
   int64_t count;
   int across, down;
-  int rows;  // of the halved image, in each strip
+  int rows;  // of the smallest image, in each strip
 
   Strips(int64_t images, Extent fine) : across(ceil_div(fine.width, kWidth)) {
     // Tall strips repeat fewer rows, but small images need short ones to fill the GPU.
-    const int height = fine.halved().height;
-    const int64_t warps = multiprocessors() * 64;
+    const int height = ceil_div(fine.height, 1 << kDepth);
+    const int64_t warps = multiprocessors() * 48;
     rows = static_cast<int>(std::clamp<int64_t>(images * across * height / warps, 2, 16));
     down = ceil_div(height, rows);
     count = images * across * down;
     require(count <= INT_MAX, "the input needs more warps than one launch can hold");
   }
 
-  Grid grid() const { return {blocks_for(count, kWarps), kThreads}; }
+  Grid grid() const { return chained_grid(blocks_for(count, kWarps), kThreads); }
 
   static __device__ unsigned index() { return blockIdx.x * kWarps + threadIdx.x / kWarpSize; }
-  static __device__ bool lane_has_output() { return lane_id() > 0 && lane_id() < kWarpSize - 1; }
+  static __device__ bool lane_has_output() {
+    return lane_id() >= kDepth && lane_id() < kWarpSize - 1;
+  }
   __device__ bool warp_has_work() const { return index() < count; }
 
-  // This strip's first row in the halved image, and this lane's first column in the whole one.
+  // This strip's first row in the smallest image, and this lane's first column in the whole one.
   __device__ Place mine() const {
     const unsigned line = index() / across;
     const int y = line % down * rows;
-    const int x = static_cast<int>(index() % across) * kWidth + (lane_id() - 1) * kRun;
+    const int x = static_cast<int>(index() % across) * kWidth + (lane_id() - kDepth) * kRun;
     return {static_cast<int>(line / down), y, x};
   }
 };
 
-// Filters a row that is spread over a warp, keeping the even columns.
+// Halves rows that are spread over a warp and come in order, from an even one. The whole warp must
+// take part. `pixel(i)` gives the channels of one of this lane's kRun pixels.
 template <typename Sums, int kRun>
-__device__ void halve_row(const Sums (&run)[kRun], Sums (&halved)[kRun / 2]) {
-  Sums before = from_lane(-1, run[kRun - 2] + 4 * run[kRun - 1]);
-  const Sums after = from_lane(1, run[0]);
-#pragma unroll
-  for (int i = 0; i < kRun; i += 2) {
-    halved[i / 2] =
-        before + 6 * run[i] + 4 * run[i + 1] + (i + 2 < kRun ? run[(i + 2) % kRun] : after);
-    before = run[i] + 4 * run[i + 1];
-  }
-}
+class Halver {
+ public:
+  using Row = Vec<Sums, kRun / 2>;
 
-// Calls `emit(y, sums)` for rows `first` to `last - 1` of the halved image, with this lane's
-// kRun / 2 filtered pixels, scaled by 256. `load(y)` fetches the lane's part of a row, and
-// `decode(run, i)` gives the channels of one of its pixels. The whole warp must take part.
-template <int kRun, typename Load, typename Decode, typename Emit>
-__device__ void halve_strip(int first, int last, Load load, Decode decode, Emit emit) {
-  using Sums = decltype(decode(load(0), 0));
-  const auto halve = [&](const auto& fetched, Sums(&halved)[kRun / 2]) {
-    Sums run[kRun];
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) run[i] = decode(fetched, i);
-    halve_row(run, halved);
-  };
-  auto odd = load(2 * first - 1), even = load(2 * first);
-  Sums centre[kRun / 2], partial[kRun / 2] = {};
-  halve(load(2 * first - 2), centre);
-  for (int y = first - 1; y < last; ++y) {
-    Sums near[kRun / 2], far[kRun / 2], sums[kRun / 2];
-    halve(odd, near);
-    halve(even, far);
-    if (y + 1 < last) odd = load(2 * y + 3), even = load(2 * y + 4);
+  template <typename Pixel>
+  __device__ void add_odd(Pixel pixel) {
+    const Row row = across(pixel);
 #pragma unroll
     for (int i = 0; i < kRun / 2; ++i) {
-      sums[i] = partial[i] + 6 * centre[i] + 4 * near[i] + far[i];
-      partial[i] = centre[i] + 4 * near[i];
-      centre[i] = far[i];
+      current_[i] = current_[i] + 4 * row[i];
+      next_[i] = next_[i] + 4 * row[i];
     }
+  }
+
+  // Row 2 * y + 2 completes row y of the halved image, scaled by 256.
+  template <typename Pixel>
+  __device__ Row add_even(Pixel pixel) {
+    const Row row = across(pixel);
+    Row complete;
+#pragma unroll
+    for (int i = 0; i < kRun / 2; ++i) {
+      complete[i] = current_[i] + row[i];
+      current_[i] = next_[i] + 6 * row[i];
+    }
+    next_ = row;
+    return complete;
+  }
+
+ private:
+  template <typename Pixel>
+  static __device__ Row across(Pixel pixel) {
+    Sums run[kRun + 1];
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) run[i] = pixel(i);
+    run[kRun] = from_lane(1, run[0]);
+    Sums before = from_lane(-1, run[kRun - 2] + 4 * run[kRun - 1]);
+    Row row;
+#pragma unroll
+    for (int i = 0; i < kRun; i += 2) {
+      row[i / 2] = before + 6 * run[i] + 4 * run[i + 1] + run[i + 2];
+      before = run[i] + 4 * run[i + 1];
+    }
+    return row;
+  }
+
+  Row current_ = {}, next_ = {};
+};
+
+// Calls `emit(y, sums)` for rows `first` to `last - 1` of the halved image. `load(y)` fetches this
+// lane's part of a row, and `decode(run, i)` gives the channels of one of its pixels.
+template <int kRun, typename Load, typename Decode, typename Emit>
+__device__ void halve_strip(int first, int last, Load load, Decode decode, Emit emit) {
+  Halver<decltype(decode(load(0), 0)), kRun> halver;
+  const auto start = load(2 * first - 2);
+  auto odd = load(2 * first - 1), even = load(2 * first);
+  halver.add_even([&](int i) { return decode(start, i); });
+  for (int y = first - 1; y < last; ++y) {
+    halver.add_odd([&](int i) { return decode(odd, i); });
+    const auto sums = halver.add_even([&](int i) { return decode(even, i); });
+    if (y + 1 < last) odd = load(2 * y + 3), even = load(2 * y + 4);  // in flight during `emit`
     if (y >= first) emit(y, sums);
   }
 }

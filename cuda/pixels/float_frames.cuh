@@ -29,6 +29,10 @@ template <typename T>
 struct FloatFrames {
   using Real = Acc<T>;
   static constexpr int kRun = 2;
+  static constexpr int kPixelBytes = 5 * sizeof(T);
+  static constexpr int kResidentBlocks = sizeof(T) < 8 ? 5 : 1;
+  static constexpr bool kSkips = false;  // a NaN shows even where it has no weight
+
   template <int N>
   struct Run {
     Vec<Vec<T, 4>, N> pixels;
@@ -49,6 +53,11 @@ struct FloatFrames {
   template <int N>
   __device__ Run<N> load(int frame, int k, int y, const Columns<N>& columns) const {
     return {images.load(frame * count + k, y, columns), masks.load(frame * count + k, y, columns)};
+  }
+
+  __device__ void prefetch(int frame, int k, int y, int x) const {
+    images.template prefetch<2>(frame * count + k, y, x);
+    masks.template prefetch<2>(frame * count + k, y, x);
   }
 
   template <int N>

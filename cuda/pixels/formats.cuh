@@ -7,6 +7,23 @@
 
 namespace jax_ext {
 
+__device__ inline int byte_of(uint32_t word, int i) { return __byte_perm(word, 0, 0x4440 + i); }
+
+// A float near this holds an integer in its low bits, which is quicker than converting one.
+constexpr float kIntegers = 1 << 23;
+
+// `base` plus the `count` (1 or 2) bytes of `word` from byte `first`.
+__device__ inline float bytes_as_float(uint32_t word, int first, int count, float base = 0) {
+  const int selector = 0x7400 | (count == 2 ? first + 1 : 4) << 4 | first;
+  return __uint_as_float(__byte_perm(word, __float_as_uint(kIntegers), selector)) -
+         (kIntegers - base);
+}
+
+// The integer nearest to `x`, which must be from 0 to 255.
+__device__ inline int nearest_byte(float x) {
+  return __float_as_int(x + kIntegers) - __float_as_int(kIntegers);
+}
+
 struct Unpacked {
   int r, g, b, a;
 };
@@ -17,7 +34,7 @@ struct RgbaFormat {
   static __device__ bool solid(uint32_t pixel) { return pixel > 0x00ffffffu; }
 
   static __device__ Unpacked unpack(uint32_t pixel) {
-    return {byte(pixel, 0), byte(pixel, 1), byte(pixel, 2), byte(pixel, 3)};
+    return {byte_of(pixel, 0), byte_of(pixel, 1), byte_of(pixel, 2), byte_of(pixel, 3)};
   }
 
   // Unclamped, a channel that does not fit its byte spills into the higher ones.
@@ -26,7 +43,6 @@ struct RgbaFormat {
   }
 
  private:
-  static __device__ int byte(uint32_t pixel, int i) { return pixel >> 8 * i & 255; }
   static __device__ uint32_t fit(int value) { return kClamp ? min(max(value, 0), 255) : value; }
 };
 
@@ -53,20 +69,17 @@ struct Rgb210 {
 
 struct Subtract {
   static __device__ Unpacked apply(Unpacked a, Unpacked b) {
-    return b.a ? Unpacked{a.r - b.r, a.g - b.g, a.b - b.b, a.a} : a;
+    const int solid = b.a != 0;
+    return {a.r - solid * b.r, a.g - solid * b.g, a.b - solid * b.b, a.a};
   }
 };
 
 struct Add {
   static __device__ Unpacked apply(Unpacked a, Unpacked b) {
     if (!b.a) b = {};
-    return a.a ? Unpacked{a.r + b.r, a.g + b.g, a.b + b.b, 255} : Unpacked{};
+    const int solid = a.a != 0;
+    return {solid * (a.r + b.r), solid * (a.g + b.g), solid * (a.b + b.b), solid * 255};
   }
 };
-
-template <typename Op, typename A, typename B, typename Result>
-__device__ uint32_t combine(uint32_t a, uint32_t b) {
-  return Result::pack(Op::apply(A::unpack(a), B::unpack(b)));
-}
 
 }  // namespace jax_ext

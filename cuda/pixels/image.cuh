@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/dtypes.cuh"
+#include "common/intrinsics.cuh"
 #include "common/launch.cuh"
 
 namespace jax_ext {
@@ -70,6 +71,14 @@ struct Stack {
     return run;
   }
 
+  // Asks for kRows rows from (y, x), or the nearest ones that exist, ahead of their use.
+  template <int kRows>
+  __device__ void prefetch(int image, int y, int x) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      jax_ext::prefetch(row(image, min(y + i, extent.height - 1)) + x);
+  }
+
   // Leaves out what lies below or to the right of the image. N must divide `x`.
   template <int N>
   __device__ void store(int image, int y, int x, const Vec<Pixel, N>& run) const {
@@ -93,6 +102,12 @@ Stack<Pixel> take_stack(Workspace& workspace, int64_t images, Extent extent) {
   return {workspace.take<Pixel>(images * extent.pixels()), extent};
 }
 
+// The small levels of a pyramid take less time than a launch does, so each launch overlaps the one
+// before. Every kernel on such a grid must begin with `wait_for_previous_kernel`.
+inline Grid chained_grid(dim3 blocks, int threads) {
+  return {blocks, dim3(threads), 0, /*overlaps_previous=*/true};
+}
+
 struct Place {
   int image, y, x;
 };
@@ -108,7 +123,9 @@ struct Patches {
       : across(ceil_div(extent.width, kWarpSize * kWidth)),
         down(ceil_div(extent.height, kWarps * kHeight)) {}
 
-  Grid grid(int64_t images) const { return {blocks_for(images * across * down, 1), kThreads}; }
+  Grid grid(int64_t images) const {
+    return chained_grid(blocks_for(images * across * down, 1), kThreads);
+  }
 
   // The top left corner of this thread's patch, which may lie outside the image.
   __device__ Place mine() const {

@@ -3,7 +3,6 @@
 #include <string>
 
 #include "pixels/filter.cuh"
-#include "pixels/reciprocal.cuh"
 
 namespace jax_ext {
 namespace {
@@ -14,20 +13,22 @@ using Run = Vec<uint32_t, kRun>;
 using Sums = Channels<uint32_t, 2>;
 using Window = Sums[3][kRun / 2 + 2];
 
-// The mean of the solid pixels in widened `sums`, rounded half up; 0 if there are none. The taps of
-// a filter that meets only solid pixels total 2**bits.
-__device__ uint32_t mean(Sums sums, int bits) {
-  const uint32_t total = sums[1] >> 16;
-  if (total == 1u << bits) {
-    const uint32_t halves = 0x00010001u << (bits - 1);
-    return __byte_perm((sums[0] + halves) >> bits, (sums[1] + halves) >> bits, 0x240) | 255u << 24;
-  }
-  if (total == 0) return 0;
-  // Exact: the added half keeps each quotient 1 / 512 from an integer, far more than floats err.
-  const float scale = reciprocal(static_cast<float>(total)), offset = total / 2 + 0.5f;
-  const auto divide = [&](uint32_t sum) { return static_cast<uint32_t>((sum + offset) * scale); };
-  return divide(sums[0] & 0xffff) | divide(sums[1] & 0xffff) << 8 | divide(sums[0] >> 16) << 16 |
-         255u << 24;
+// The mean, rounded half up, of widened pixels that were all solid, under taps that total 2**bits.
+__device__ Unpacked full_mean(Sums sums, int bits) {
+  const Sums scaled = (256u >> bits) * sums + Sums{0x00800080, 0x80};
+  return {byte_of(scaled[0], 1), byte_of(scaled[1], 1), byte_of(scaled[0], 3), 255};
+}
+
+// The mean, rounded half up, of those that were solid; zeros if none was.
+__device__ Unpacked mean(Sums sums) {
+  const float total = bytes_as_float(sums[1], 2, 2);
+  // The nudge outweighs the rounding of floats, so halves go up. It cannot carry any other
+  // quotient across a half, since those are at least 1 / 512 away.
+  const float scale = reciprocal(fmaxf(total, 1)) * (1 + 0x1p-19f);
+  const auto divide = [&](uint32_t word, int first) {
+    return nearest_byte(scale * bytes_as_float(word, first, 2));
+  };
+  return {divide(sums[0], 0), divide(sums[1], 0), divide(sums[0], 2), total > 0 ? 255 : 0};
 }
 
 // Stores `op(pixel, doubled pixel)` for a patch of two rows.
@@ -36,49 +37,63 @@ __device__ void store_patch(Image to, Place at, const Run (&patch)[2], const Win
                             Op op) {
   Sums doubled[2][kRun];
   double_patch(window, doubled);
+  Run results[2];
+  const auto apply = [&](auto average) {
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    Run run;
+    for (int row = 0; row < 2; ++row) {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i)
-      run[i] = op(patch[row][i], mean(doubled[row][i], doubling_bits(row, i)));
-    to.store(at.image, at.y + row, at.x, run);
+      for (int i = 0; i < kRun; ++i) {
+        results[row][i] = op(patch[row][i], average(doubled[row][i], doubling_bits(row, i)));
+      }
+    }
+  };
+  // Between them, these two pixels have filtered the whole window.
+  const uint32_t total = (doubled[0][0] + doubled[0][kRun - 2])[1] >> 16;
+  if (total == 2u << doubling_bits(0, 0)) {
+    apply([](Sums sums, int bits) { return full_mean(sums, bits); });
+  } else {
+    apply([](Sums sums, int) { return mean(sums); });
   }
+  to.store(at.image, at.y, at.x, results[0]);
+  to.store(at.image, at.y + 1, at.x, results[1]);
 }
 
 // Halves `image`, doubles the result again while it is in registers, and keeps the difference.
 template <bool kAligned>
 __global__ void __launch_bounds__(Strips<kRun>::kThreads)
     split_level(Image image, Image band, Image coarse, Strips<kRun> strips) {
+  wait_for_previous_kernel();
   if (!strips.warp_has_work()) return;
   const Place at = strips.mine();
   const int last = min(at.y + strips.rows, coarse.extent.height);
   const Columns<kRun> columns(at.x, image.extent.width, false);
   const Columns<kRun / 2> coarse_columns(at.x / 2, coarse.extent.width, false);
   const auto load = [&](int y) { return image.load<kAligned>(at.image, y, columns); };
-  const auto difference = [](uint32_t pixel, uint32_t doubled) {
-    return Rgba::solid(pixel) ? combine<Subtract, Rgba, Rgba, Rgb210>(pixel, doubled) : 0;
+  const auto difference = [](uint32_t pixel, Unpacked doubled) {
+    const auto [r, g, b, alpha] = Rgba::unpack(pixel);
+    return Rgb210::pack({r - doubled.r, g - doubled.g, b - doubled.b, 255}) &
+           (Rgba::solid(pixel) ? ~0u : 0);
   };
 
   Window window = {};
-  const auto emit = [&](int y, const Sums(&sums)[kRun / 2]) {
+  Run patch[2] = {};
+  const auto emit = [&](int y, const Vec<Sums, kRun / 2>& sums) {
     Vec<uint32_t, kRun / 2> halved;
 #pragma unroll
     for (int i = 0; i < kRun / 2 + 2; ++i) window[0][i] = window[1][i], window[1][i] = window[2][i];
 #pragma unroll
     for (int i = 0; i < kRun / 2; ++i) {
-      halved[i] = coarse.extent.has_row(y) && coarse_columns.at[i] >= 0 ? mean(sums[i], 8) : 0;
+      const bool inside = coarse.extent.has_row(y) && coarse_columns.at[i] >= 0;
+      halved[i] = UnclampedRgba::pack(mean(inside ? sums[i] : Sums{}));
       window[2][i + 1] = widen(halved[i]);
     }
     window[2][0] = from_lane(-1, window[2][kRun / 2]);
     window[2][kRun / 2 + 1] = from_lane(1, window[2][1]);
     if (!strips.lane_has_output()) return;
     if (y >= at.y && y < last) coarse.store(at.image, y, at.x / 2, halved);
-    if (y > at.y) {
-      // These rows were read a moment ago, so they come from the cache.
-      const Run patch[2] = {load(2 * y - 2), load(2 * y - 1)};
-      store_patch(band, {at.image, 2 * y - 2, at.x}, patch, window, difference);
-    }
+    if (y > at.y) store_patch(band, {at.image, 2 * y - 2, at.x}, patch, window, difference);
+    // These rows were read a moment ago, so they come from the cache.
+    if (y >= at.y && y < last) patch[0] = load(2 * y), patch[1] = load(2 * y + 1);
   };
   const auto decode = [](const Run& run, int i) { return widen(run[i]); };
   halve_strip<kRun>(at.y - 1, last + 1, load, decode, emit);
@@ -87,6 +102,7 @@ __global__ void __launch_bounds__(Strips<kRun>::kThreads)
 template <bool kAligned>
 __global__ void __launch_bounds__(Patches<2, kRun>::kThreads)
     merge_level(Image band, Image coarse, Image image, Patches<2, kRun> patches) {
+  wait_for_previous_kernel();
   const Place at = patches.mine();
   if (at.y >= band.extent.height || at.x >= band.extent.width) return;
   const Columns<kRun> columns(at.x, band.extent.width, false);
@@ -100,8 +116,8 @@ __global__ void __launch_bounds__(Patches<2, kRun>::kThreads)
 #pragma unroll
     for (int i = 0; i < kRun / 2 + 2; ++i) window[row][i] = widen(run[i]);
   }
-  store_patch(image, at, patch, window, [](uint32_t difference, uint32_t doubled) {
-    return combine<Add, Rgb210, Rgba, Rgba>(difference, doubled);
+  store_patch(image, at, patch, window, [](uint32_t difference, Unpacked doubled) {
+    return Rgba::pack(Add::apply(Rgb210::unpack(difference), doubled));
   });
 }
 
