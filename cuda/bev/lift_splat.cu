@@ -80,7 +80,7 @@ constexpr int kSeveral = -2;
 // The one cell that all kept points of a strip fall in, kNoKey if none is kept, or else kSeveral.
 __device__ int shared_cell(const Vec<int, kStripRows>& cells) {
   int highest = kNoKey;
-  unsigned lowest = kNoKey;
+  unsigned lowest = unsigned(kNoKey);
 #pragma unroll
   for (int row = 0; row < kStripRows; ++row) {
     highest = max(highest, cells[row]);

@@ -5,8 +5,9 @@
 //   Value                        the type of the accumulators
 //   Value identity
 //   Value combine(a, b)
-//   void update(to, value)       atomically, in shared or global memory
-//   void update(to, vector)      atomically, in global memory
+//   void update(to, value)       atomically, in shared memory
+//   Seen peek<V>(to)             whatever it wants to read before it updates global memory
+//   void update(to, vector, seen)
 #pragma once
 
 #include "scatter/rows.cuh"
@@ -22,7 +23,12 @@ struct AtomicAdd {
   __device__ void update(A* to, A value) const { atomicAdd(to, value); }
 
   template <int V>
-  __device__ void update(A* to, const Vec<A, V>& values) const {
+  __device__ int peek(const A*) const {
+    return 0;
+  }
+
+  template <int V>
+  __device__ void update(A* to, const Vec<A, V>& values, int = 0) const {
 #if __CUDA_ARCH__ >= 900
     if constexpr (std::is_same_v<A, float> && V % 4 == 0) {
 #pragma unroll
@@ -30,11 +36,12 @@ struct AtomicAdd {
         atomicAdd(reinterpret_cast<float4*>(to + i),
                   make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]));
       }
-      return;
-    }
+    } else
 #endif
+    {
 #pragma unroll
-    for (int i = 0; i < V; ++i) atomicAdd(to + i, values[i]);
+      for (int i = 0; i < V; ++i) atomicAdd(to + i, values[i]);
+    }
   }
 };
 
@@ -128,6 +135,9 @@ __global__ void __launch_bounds__(kCachedThreads)
   const int64_t begin = at.tile * tile_rows, end = min(begin + tile_rows, int64_t{ids.rows});
   const int copies = copies_needed(ids, begin, min(min(kWarpSize, layout.groups / 16), lines / 16));
   RowCache<Op, V> cache(op, lines, copies, layout.lanes, ids.keys());
+  const auto in_table = [&](int key) {
+    return table + (int64_t{key} * layout.pieces + at.piece) * V;
+  };
   __syncthreads();
 
   for (int64_t first = begin; first < end; first += layout.groups * kCachedLoads) {
@@ -140,14 +150,20 @@ __global__ void __launch_bounds__(kCachedThreads)
       row_ids[i] = present ? __ldcs(ids.values + row) : kNoKey;
       loaded[i] = present ? load_once<V>(data + (row * layout.pieces + at.piece) * V) : Vec<T, V>{};
     }
+    int keys[kCachedLoads];
+    Vec<typename Op::Value, V> values[kCachedLoads];
+    decltype(op.template peek<V>(table)) seen[kCachedLoads];
 #pragma unroll
     for (int i = 0; i < kCachedLoads; ++i) {
-      int key = ids.key_for(row_ids[i], first + i * layout.groups + at.group);
-      auto values = cast_vec<typename Op::Value>(loaded[i]);
-      if (layout.lanes <= kWarpSize / 2) merge_neighbours(op, layout.lanes, key, values);
-      if (key != kNoKey && !cache.absorb(key, at, values)) {
-        op.update(table + (int64_t{key} * layout.pieces + at.piece) * V, values);
-      }
+      keys[i] = ids.key_for(row_ids[i], first + i * layout.groups + at.group);
+      values[i] = cast_vec<typename Op::Value>(loaded[i]);
+      if (layout.lanes <= kWarpSize / 2) merge_neighbours(op, layout.lanes, keys[i], values[i]);
+      if (keys[i] != kNoKey && cache.absorb(keys[i], at, values[i])) keys[i] = kNoKey;
+      if (keys[i] != kNoKey) seen[i] = op.template peek<V>(in_table(keys[i]));
+    }
+#pragma unroll
+    for (int i = 0; i < kCachedLoads; ++i) {
+      if (keys[i] != kNoKey) op.update(in_table(keys[i]), values[i], seen[i]);
     }
   }
 
@@ -156,7 +172,7 @@ __global__ void __launch_bounds__(kCachedThreads)
   for (int bucket = at.group; bucket < cache.buckets; bucket += layout.groups) {
     const int key = cache.owners[bucket];
     if (key == kNoKey) continue;
-    op.update(table + (int64_t{key} * layout.pieces + at.piece) * V, cache.total(bucket, at.lane));
+    op.update(in_table(key), cache.total(bucket, at.lane), op.template peek<V>(in_table(key)));
   }
 }
 

@@ -56,10 +56,15 @@ struct AtomicExtremum {
 
   // There is no vector atomic for this, but most values lose to what a plain read finds there.
   template <int V>
-  __device__ void update(A* to, const Vec<A, V>& values) const {
-    const auto word = __ldcg(reinterpret_cast<const Word<sizeof values>*>(to));
+  __device__ Vec<A, V> peek(const A* to) const {
+    const auto word = __ldcg(reinterpret_cast<const Word<sizeof(A) * V>*>(to));
     Vec<A, V> found;
     memcpy(&found, &word, sizeof found);
+    return found;
+  }
+
+  template <int V>
+  __device__ void update(A* to, const Vec<A, V>& values, const Vec<A, V>& found) const {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       const bool loses = beats(reverse_if(smallest, found[i]), reverse_if(smallest, values[i]));

@@ -36,7 +36,7 @@ struct Ids {
 
   __device__ int key_for(int id, int row) const {
     const unsigned key = static_cast<unsigned>(element_of(row)) * segments + id;
-    return static_cast<unsigned>(id) < static_cast<unsigned>(segments) ? key : kNoKey;
+    return static_cast<unsigned>(id) < static_cast<unsigned>(segments) ? int(key) : kNoKey;
   }
 
   __device__ int key(int64_t row) const { return row < rows ? key_for(values[row], row) : kNoKey; }

@@ -16,6 +16,7 @@ _NARROW = 32  # up to this width, a row's atomics cost less than sorting it
 _NARROW_WITH_PLAN = 16  # and up to this one, less than reading it out of order
 _FEW_VALUES = 2**24  # the atomics for this many take as long as starting a sort
 _CACHED_TABLE = 2**21  # values that stay in the L2 cache, where atomic sums cost a third as much
+_MANY_PER_SEGMENT = 100  # rows, of which few then beat the extremum so far and need an atomic
 _FEWEST_TILE_ROWS = 256  # in cuda/scatter/runs.cuh
 
 
@@ -37,7 +38,10 @@ def _atomics_suit(
         return False
     if planned == ids.size:
         return columns <= _NARROW_WITH_PLAN
-    cheap = sums and data.dtype == jnp.float32 and batch * size * columns <= _CACHED_TABLE
+    cached = batch * size * columns <= _CACHED_TABLE
+    if cached and not sums and ids.size >= _MANY_PER_SEGMENT * size:
+        return True
+    cheap = cached and sums and data.dtype == jnp.float32
     return rows * (columns - _NARROW) <= _FEW_VALUES * (3 if cheap else 1)
 
 
