@@ -1,0 +1,1 @@
+"""Sparse convolution beside plain JAX, spconv and spconv-triton."""

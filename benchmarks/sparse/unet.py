@@ -1,0 +1,120 @@
+"""A training step of the lidar example's U-Net, here and in spconv: maps, both passes and AdamW.
+
+Both compute in float16 with float32 parameters, and both are timed by the wall clock.
+"""
+
+import importlib
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from benchmarks.sparse import workloads
+from benchmarks.timing import Jax, Timing, Torch
+from jax_ext.examples._unet import WIDTHS, UNet, build_maps
+from jax_ext.examples.lidar import FEATURES
+
+CLASSES = 23
+
+
+def _inputs(batch: int):
+    coords, shape = workloads.voxels("lidar", batch)
+    rng, multiple = np.random.default_rng(0), 2 ** (len(WIDTHS) - 1)
+    features = rng.standard_normal((len(coords), FEATURES), np.float32)
+    labels = rng.integers(0, CLASSES, len(coords))
+    return features, labels, coords, tuple(-(-n // multiple) * multiple for n in shape)
+
+
+def ours(batch: int) -> Jax:
+    features, labels, coords, shape = _inputs(batch)
+    coarse = (coords >> [0, level, level, level] for level in range(1, len(WIDTHS)))
+    counts = (len(np.unique(np.ravel_multi_index(c.T, (batch, *shape)))) for c in coarse)
+    capacities = [int(1.2 * count) for count in counts]  # the example's margin
+
+    @jax.jit
+    def start():
+        model = UNet(FEATURES, CLASSES, WIDTHS, dtype=jnp.float16, rngs=nnx.Rngs(0))
+        return nnx.split((model, nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param)))
+
+    structure, state = start()
+    leaves, tree = jax.tree.flatten(state)
+
+    def step(leaves, features, labels, coords):
+        model, optimizer = nnx.merge(structure, jax.tree.unflatten(tree, leaves))
+        maps = build_maps(coords, shape, capacities)
+
+        def loss_of(model):
+            logits = model(features, maps)
+            return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, CLASSES)).mean()
+
+        loss, gradients = nnx.value_and_grad(loss_of)(model)
+        optimizer.update(model, gradients)
+        return loss, jax.tree.leaves(nnx.state((model, optimizer)))
+
+    return Jax(step, leaves, features, labels, coords)
+
+
+def _torch_unet(sp):
+    import torch
+    from torch import nn
+
+    def unit(kind, inputs, outputs, size, key, **options):
+        conv = kind(inputs, outputs, size, bias=False, indice_key=key, fp32_accum=True, **options)
+        return sp.SparseSequential(conv, nn.BatchNorm1d(outputs), nn.ReLU(inplace=True))
+
+    class Block(nn.Module):
+        def __init__(self, inputs, outputs, level):
+            super().__init__()
+            self.first = unit(sp.SubMConv3d, inputs, outputs, 3, f"within{level}")
+            self.second = unit(sp.SubMConv3d, outputs, outputs, 3, f"within{level}")
+
+        def forward(self, x):
+            x = self.first(x)
+            y = self.second(x)
+            return y.replace_feature(x.features + y.features)
+
+    class Level(nn.Module):
+        def __init__(self, i):
+            super().__init__()
+            fine, coarse = WIDTHS[i : i + 2]
+            self.down = unit(sp.SparseConv3d, fine, coarse, 2, f"down{i}", stride=2)
+            self.encode = Block(coarse, coarse, i + 1)
+            self.below = Level(i + 1) if i + 2 < len(WIDTHS) else nn.Identity()
+            self.up = unit(sp.SparseInverseConv3d, coarse, fine, 2, f"down{i}")
+            self.decode = Block(2 * fine, fine, i)
+
+        def forward(self, x):
+            y = self.up(self.below(self.encode(self.down(x))))
+            return self.decode(y.replace_feature(torch.cat([x.features, y.features], 1)))
+
+    return nn.Sequential(Block(FEATURES, WIDTHS[0], 0), Level(0)), nn.Linear(WIDTHS[0], CLASSES)
+
+
+class Peer:
+    def __init__(self, package: str, batch: int):
+        self.package, self.batch = package, batch
+
+    def measure(self) -> Timing:
+        return Timing(Torch(self._prepare, calls=1).measure().wall_micros)
+
+    def _prepare(self) -> Callable:
+        import torch
+
+        sp = importlib.import_module(f"{self.package}.pytorch")
+        *arrays, shape = _inputs(self.batch)
+        features, labels, coords = (torch.from_numpy(x).cuda() for x in arrays)
+        body, head = (module.cuda() for module in _torch_unet(sp))
+        optimizer = torch.optim.AdamW([*body.parameters(), *head.parameters()], 1e-3, fused=True)
+
+        def step():
+            with torch.autocast("cuda", torch.float16):
+                x = sp.SparseConvTensor(features.half(), coords, list(shape), self.batch)
+                loss = torch.nn.functional.cross_entropy(head(body(x).features), labels)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+        return step

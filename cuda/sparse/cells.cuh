@@ -1,0 +1,164 @@
+// Finding cells: a hash table, and a filter that rules most absent ones out more cheaply.
+#pragma once
+
+#include "common/sort.h"
+#include "sparse/geometry.cuh"
+
+namespace jax_ext {
+
+// A set of cells for each sample, by open addressing. A slot holds an id, from which `cell_of`
+// recovers the whole cell, so the size of the grid does not matter. The bits that ids leave over
+// hold more of the hash, which settles nearly every mismatch without that look-up.
+class CellTable {
+ public:
+  // For ids below `ids`. There must be more slots than cells, so that every probe ends.
+  CellTable(Call& call, int64_t slots, int64_t ids)
+      : size_(std::min<int64_t>(slots, UINT32_MAX)), id_mask_((uint64_t{1} << bits_for(ids)) - 1) {
+    slots_ = call.workspace.take<uint32_t>(call.batch() * size_);
+    fill_bytes(slots_, 0xff, call.batch() * size_ * sizeof(uint32_t), call.stream);
+  }
+
+  __host__ __device__ uint32_t size() const { return size_; }
+
+  __device__ CellTable of_sample(int64_t sample) const {
+    CellTable own = *this;
+    own.slots_ += sample * size_;
+    return own;
+  }
+
+  // Of the ids given for one cell, the lowest stays.
+  template <typename CellOf>
+  __device__ void insert(const Cell& cell, int32_t id, CellOf cell_of) const {
+    for (Probe probe = start(cell);; advance(probe)) {
+      const uint32_t entry = probe.tag | id, found = atomicCAS(slots_ + probe.slot, kEmpty, entry);
+      if (found == kEmpty) return;
+      if ((found & ~id_mask_) == probe.tag && cell_of(found & id_mask_) == cell) {
+        if (entry < found) atomicMin(slots_ + probe.slot, entry);
+        return;
+      }
+    }
+  }
+
+  // The cell's id, or -1.
+  __device__ int32_t find(const Cell& cell, const Cell* cells) const {
+    for (Probe probe = start(cell);; advance(probe)) {
+      const uint32_t found = __ldg(slots_ + probe.slot);
+      if (found == kEmpty) return -1;
+      if ((found & ~id_mask_) == probe.tag && cells[found & id_mask_] == cell)
+        return found & id_mask_;
+    }
+  }
+
+  // `find` for each cell that is wanted, and -1 for the rest, with their loads in flight together.
+  template <int N>
+  __device__ void find_each(const Cell (&queries)[N], const bool (&wanted)[N], const Cell* cells,
+                            int32_t (&ids)[N]) const {
+    Probe probes[N];
+    uint32_t entries[N];
+    Cell held[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      probes[i] = start(queries[i]);
+      entries[i] = wanted[i] ? __ldg(slots_ + probes[i].slot) : kEmpty;
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      while (entries[i] != kEmpty && (entries[i] & ~id_mask_) != probes[i].tag) {
+        advance(probes[i]);
+        entries[i] = __ldg(slots_ + probes[i].slot);
+      }
+      ids[i] = entries[i] == kEmpty ? -1 : entries[i] & id_mask_;
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) held[i] = ids[i] >= 0 ? cells[ids[i]] : queries[i];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (!(held[i] == queries[i])) ids[i] = find(queries[i], cells);
+    }
+  }
+
+  __device__ int32_t id_in(uint32_t slot) const {
+    return slots_[slot] == kEmpty ? -1 : slots_[slot] & id_mask_;
+  }
+
+ private:
+  static constexpr uint32_t kEmpty = UINT32_MAX;
+  struct Probe {
+    uint32_t slot, tag;
+  };
+
+  __device__ Probe start(const Cell& cell) const {
+    uint64_t hash = static_cast<uint32_t>(cell.batch) * 0x9e3779b97f4a7c15ull +
+                    static_cast<uint32_t>(cell.at[0]) * 0xc2b2ae3d27d4eb4full +
+                    static_cast<uint32_t>(cell.at[1]) * 0xd6e8feb86659fd93ull +
+                    static_cast<uint32_t>(cell.at[2]) * 0xff51afd7ed558ccdull;
+    hash = (hash ^ hash >> 32) * 0xbf58476d1ce4e5b9ull;
+    return {__umulhi(hash >> 32, size_), static_cast<uint32_t>(hash) & ~id_mask_};
+  }
+  __device__ void advance(Probe& probe) const {
+    if (++probe.slot == size_) probe.slot = 0;
+  }
+
+  uint32_t* slots_;
+  uint32_t size_, id_mask_;
+};
+
+// A Bloom filter for each sample. Four cells along x share a word, so neighbours share a load.
+class CellFilter {
+ public:
+  CellFilter(Call& call, int count) : size_(count) {
+    words_ = call.workspace.take<unsigned long long>(call.batch() * size_);
+    fill_bytes(words_, 0, call.batch() * size_ * sizeof(*words_), call.stream);
+  }
+
+  __device__ CellFilter of_sample(int64_t sample) const {
+    CellFilter own = *this;
+    own.words_ += sample * size_;
+    return own;
+  }
+
+  __device__ void insert(const Cell& cell) const {
+    const Place place = place_of(cell);
+    atomicOr(place.word, place.bits);
+  }
+
+  __device__ bool may_hold(const Cell& cell) const {
+    const Place place = place_of(cell);
+    return (~__ldg(place.word) & place.bits) == 0;
+  }
+
+ private:
+  struct Place {
+    unsigned long long *word, bits;
+  };
+
+  __device__ Place place_of(const Cell& cell) const {
+    uint32_t hash = cell.batch * 0x9e3779b1u + cell.at[0] * 0x85ebca77u + cell.at[1] * 0xc2b2ae3du +
+                    (cell.at[2] >> 2) * 0x27d4eb2fu;
+    hash = (hash ^ hash >> 15) * 0x2c1b3c6du;
+    const uint32_t pattern = hash * 0x297a2d39u;
+    auto bit = [&](int shift) { return 1u << ((pattern >> shift) + cell.at[2]) % 32; };
+    return {words_ + __umulhi(hash, size_), uint64_t{bit(12) | bit(17)} << 32 | bit(22) | bit(27)};
+  }
+
+  unsigned long long* words_;
+  uint32_t size_;
+};
+
+// The rows of a coords array [samples, count, 4], found by their cells.
+struct RowIndex {
+  const Cell* cells;
+  int count;
+  CellTable table;
+  CellFilter filter;
+
+  // The first row of `sample` that holds `cell`, or -1.
+  __device__ int32_t find(int64_t sample, const Cell& cell) const {
+    return table.of_sample(sample).find(cell, cells + sample * count);
+  }
+};
+
+// Indexes the rows that lie inside `shape`. Defined in find.cu.
+RowIndex index_rows(Call& call, const Tensor& coords, const Shape& shape);
+
+}  // namespace jax_ext

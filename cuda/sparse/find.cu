@@ -1,0 +1,46 @@
+// Looking rows up by their cells.
+#include "sparse/cells.cuh"
+
+namespace jax_ext {
+namespace {
+
+// A warp waits for its longest probe: keep the table airy.
+constexpr int kSlotsPerRow = 4;
+
+__global__ void insert_rows(RowIndex index, Shape shape) {
+  const auto [sample, row] = this_item(index.count);
+  if (row >= index.count) return;
+  const Cell* cells = index.cells + sample * index.count;
+  const Cell cell = cells[row];
+  if (!shape.holds(cell)) return;
+  index.filter.of_sample(sample).insert(cell);
+  index.table.of_sample(sample).insert(cell, row, [&](int32_t other) { return cells[other]; });
+}
+
+__global__ void find_rows(RowIndex index, const Cell* queries, int count, int32_t* rows) {
+  const auto [sample, query] = this_item(count);
+  if (query >= count) return;
+  const Cell cell = queries[sample * count + query];
+  rows[sample * count + query] = index.find(sample, cell);
+}
+
+void sparse_find(Call& call) {
+  const RowIndex index = index_rows(call, call.input("coords"), Shape(call, "shape"));
+  const Tensor queries = call.input("queries");
+  launch(find_rows, item_grid(call.batch(), queries.dim(-2)), call.stream, index,
+         queries.as<Cell>(), queries.dim(-2), call.output("rows").as<int32_t>());
+}
+JAX_EXT_HANDLER(sparse_find);
+
+}  // namespace
+
+RowIndex index_rows(Call& call, const Tensor& coords, const Shape& shape) {
+  const int count = coords.dim(-2);
+  const RowIndex index = {coords.as<Cell>(), count,
+                          CellTable(call, int64_t{count} * kSlotsPerRow, count),
+                          CellFilter(call, count)};
+  launch(insert_rows, item_grid(call.batch(), count), call.stream, index, shape);
+  return index;
+}
+
+}  // namespace jax_ext

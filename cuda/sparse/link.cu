@@ -1,0 +1,205 @@
+// Building the routes of a kernel map, given the cells of its input and its output.
+//
+// A filter first tells each row which taps it may use, and rows are sorted by that, so that those
+// of a group use nearly the same ones. Only these taps are then looked up, in the sorted order.
+// Nothing is scattered: each table is written once, in whole lines.
+#include <cstdlib>
+
+#include "sparse/cells.cuh"
+
+namespace jax_ext {
+namespace {
+
+// Rows are sorted within windows, whose features stay in L2 while the convolution gathers them.
+constexpr int kWindowRows = 1 << 18;
+constexpr int kTogether = 3;  // look-ups along x that a thread has in flight
+
+// One direction of the map: `geometry` leads from each of `rows` to the `sources` that it reads.
+struct Direction {
+  RowIndex rows, sources;
+  Geometry geometry;
+  int own_tap = -1;  // through which a row reads itself, and needs no look-up
+};
+
+// Where to say which rows count. Null for rows that are known to be distinct.
+struct Census {
+  bool* valid = nullptr;
+  int32_t* duplicates = nullptr;
+};
+
+// A row's sort key: its sample and window, then one bit for each tap, or for several if many.
+struct KeyLayout {
+  int window_rows, windows, tap_bits, bits;
+  uint8_t bit_of_tap[kMaxTaps];
+
+  KeyLayout(const Geometry& geometry, int64_t samples, int rows) {
+    windows = ceil_div(int64_t{rows}, kWindowRows);
+    window_rows = ceil_div(int64_t{rows}, windows);
+    const int window_bits = samples * windows > 1 ? bits_for(samples * windows - 1) : 0;
+    tap_bits = std::min({geometry.taps, 32 - window_bits, 31});
+    bits = window_bits + tap_bits;
+
+    // The taps far from the centre are the rare ones, which it pays most to gather together.
+    auto distance = [&](int tap) {
+      int sum = 0;
+      for (int i = 2; i >= 0; tap /= geometry.axes[i--].kernel) {
+        const int size = geometry.axes[i].kernel;
+        sum += std::abs(tap % size * 2 - size + 1) * (i == 0 ? 3 : 2);  // scenes are mostly level
+      }
+      return sum;
+    };
+    std::vector<int> taps(geometry.taps);
+    std::iota(taps.begin(), taps.end(), 0);
+    std::stable_sort(taps.begin(), taps.end(),
+                     [&](int a, int b) { return distance(a) < distance(b); });
+    for (int rank = 0; rank < geometry.taps; ++rank) {
+      bit_of_tap[taps[rank]] = rank * tap_bits / geometry.taps;
+    }
+  }
+
+  // In the order of the Gray code, neighbours differ in fewer taps than in plain binary. Descending
+  // order leaves the cheapest rows for the end of a launch.
+  __device__ uint32_t key(int64_t sample, int row, uint32_t used) const {
+    for (int shift = 1; shift < 32; shift *= 2) used ^= used >> shift;
+    const uint32_t window = sample * windows + row / window_rows;
+    return window << tap_bits | (~used & ((1u << tap_bits) - 1));
+  }
+  __device__ uint32_t used(uint32_t key) const {
+    const uint32_t rank = ~key & ((1u << tap_bits) - 1);
+    return rank ^ rank >> 1;
+  }
+};
+
+// The key bits of the taps through which `cell` may have a source.
+__device__ uint32_t likely_taps(const Geometry& geometry, const CellFilter& filter,
+                                const KeyLayout& layout, const Cell& cell) {
+  const Axis& x = geometry.axes[2];
+  uint32_t used = 0;
+  geometry.for_each_line(cell, [&](int first_tap, const Cell& line, Axis::Link link) {
+#pragma unroll 1
+    while (link.tap < x.kernel) {
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i, link.tap += x.tap_step, link.out += x.out_step) {
+        // With no branch, so that the loads overlap. `write_route` rules out what is off the grid.
+        const uint32_t likely = filter.may_hold(line.with_x(link.out)) & (link.tap < x.kernel);
+        used |= likely << layout.bit_of_tap[first_tap + min(link.tap, x.kernel - 1)];
+      }
+    }
+  });
+  return used;
+}
+
+__global__ void __launch_bounds__(kItemThreads, 4)
+    make_keys(Direction direction, const __grid_constant__ KeyLayout layout, Census census,
+              uint32_t* keys, int32_t* rows) {
+  const Item item = this_item(direction.rows.count);
+  if (item.index >= direction.rows.count) return;
+  const int64_t at = item.sample * direction.rows.count + item.index;
+  const Cell cell = direction.rows.cells[at];
+  bool valid = direction.geometry.shape.holds(cell);
+  if (census.valid) {
+    if (valid && direction.rows.find(item.sample, cell) != item.index) {
+      atomicAdd(census.duplicates + item.sample, 1);
+      valid = false;
+    }
+    census.valid[at] = valid;
+  }
+  const CellFilter filter = direction.sources.filter.of_sample(item.sample);
+  const uint32_t used = valid ? likely_taps(direction.geometry, filter, layout, cell) : 0;
+  keys[at] = layout.key(item.sample, item.index, used);
+  rows[at] = item.index;
+}
+
+__global__ void __launch_bounds__(kItemThreads, 4)
+    write_route(Direction direction, const __grid_constant__ KeyLayout layout, const uint32_t* keys,
+                const int32_t* order, int32_t* table, uint32_t* masks) {
+  const int rows = direction.rows.count, taps = direction.geometry.taps;
+  const auto [sample, place] = this_item(rows);
+  if (place - lane_id() >= rows) return;
+  const bool real = place < rows;
+  const int64_t first = sample * rows;
+  const uint32_t used = real ? layout.used(keys[first + place]) : 0;
+  const int32_t row = used ? order[first + place] : 0;
+  const Cell cell = direction.rows.cells[first + row];
+  const CellTable index = direction.sources.table.of_sample(sample);
+  const Cell* cells = direction.sources.cells + sample * direction.sources.count;
+  table += first * taps + place;
+  masks += (sample * mask_groups(rows) + place / kGroupRows) * mask_words(taps);
+
+  uint32_t mask = 0;
+  unsigned tap = 0;
+  auto write = [&](int32_t source) {
+    if (tap == direction.own_tap && used) source = row;
+    if (real) __stcs(table, source);
+    table += rows;
+    mask |= uint32_t{__any_sync(kFullMask, source >= 0) != 0} << tap % kMaskBits;
+    if (++tap % kMaskBits == 0 || tap == taps) {
+      if (lane_id() == 0) *masks++ = mask;
+      mask = 0;
+    }
+  };
+
+  const Axis(&axes)[3] = direction.geometry.axes;
+  for (int tz = 0; tz < axes[0].kernel; ++tz) {
+    const int32_t z = axes[0].output(cell.at[0], tz);
+    for (int ty = 0; ty < axes[1].kernel; ++ty) {
+#pragma unroll 1
+      for (int tx = 0; tx < axes[2].kernel; tx += kTogether) {
+        bool wanted[kTogether], any = false;
+        int32_t sources[kTogether];
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          wanted[i] = tx + i < axes[2].kernel && used >> layout.bit_of_tap[tap + i] & 1;
+          wanted[i] &= tap + i != direction.own_tap;
+          sources[i] = -1;
+          any |= wanted[i];
+        }
+        if (any) {
+          // No row is indexed under a coordinate of -1.
+          const Cell line = {cell.batch, {z, axes[1].output(cell.at[1], ty), 0}};
+          Cell queries[kTogether];
+#pragma unroll
+          for (int i = 0; i < kTogether; ++i)
+            queries[i] = line.with_x(axes[2].output(cell.at[2], tx + i));
+          index.find_each(queries, wanted, cells, sources);
+        }
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          if (tx + i < axes[2].kernel) write(sources[i]);
+        }
+      }
+    }
+  }
+}
+
+void build_route(Call& call, const Direction& direction, Census census, const std::string& prefix) {
+  Workspace scratch = call.workspace;
+  const int64_t count = call.batch() * direction.rows.count;
+  uint32_t *keys = scratch.take<uint32_t>(count), *sorted_keys = scratch.take<uint32_t>(count);
+  int32_t *rows = scratch.take<int32_t>(count),
+          *order = call.output(prefix + "order").as<int32_t>();
+  const KeyLayout layout(direction.geometry, call.batch(), direction.rows.count);
+  const Grid grid = item_grid(call.batch(), direction.rows.count);
+  launch(make_keys, grid, call.stream, direction, layout, census, keys, rows);
+  sort_pairs(keys, sorted_keys, rows, order, count, layout.bits, scratch, call.stream);
+  launch(write_route, grid, call.stream, direction, layout, sorted_keys, order,
+         call.output(prefix + "table").as<int32_t>(), call.output(prefix + "masks").as<uint32_t>());
+}
+
+void sparse_link(Call& call) {
+  const Geometry onward(call), reversed(call, true);
+  require(onward.taps <= kMaxTaps, "the kernel has too many taps");
+  const Tensor out_coords = call.input("out_coords"), duplicates = call.output("duplicates");
+  const Census census = {call.output("valid").as<bool>(), duplicates.as<int32_t>()};
+  fill_bytes(duplicates.data, 0, duplicates.bytes(), call.stream);
+  const RowIndex inputs = index_rows(call, call.input("coords"), onward.shape);
+  if (!out_coords)
+    return build_route(call, {inputs, inputs, reversed, onward.taps / 2}, census, "");
+  const RowIndex outputs = index_rows(call, out_coords, onward.out_shape);
+  build_route(call, {outputs, inputs, reversed}, {}, "");
+  build_route(call, {inputs, outputs, onward}, census, "back_");
+}
+JAX_EXT_HANDLER(sparse_link);
+
+}  // namespace
+}  // namespace jax_ext

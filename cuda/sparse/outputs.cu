@@ -1,0 +1,239 @@
+// The distinct cells that a convolution reaches, in ascending order, cut to a capacity.
+//
+// A hash table removes repeats first, so that only `capacity` keys are sorted and not every pair
+// of a row and a tap. On an overflow, a radix selection finds the keys that stay; without one, its
+// kernels return at once.
+#include "sparse/cells.cuh"
+
+namespace jax_ext {
+namespace {
+
+using Key = unsigned __int128;  // batch, z, y and x side by side: up to 124 bits
+
+constexpr int kBatchBits = 31;
+constexpr int kSlotsPerThread = 16;
+constexpr int kDigitBits = 12, kBins = 1 << kDigitBits;
+constexpr int kSelectionBlocks = 128;
+
+struct KeyFormat {
+  int widths[3], bits = kBatchBits;
+
+  explicit KeyFormat(const Shape& shape) {
+    for (int i = 0; i < 3; ++i) bits += widths[i] = bits_for(std::max(shape.size[i] - 1, 0));
+  }
+  __device__ Key encode(const Cell& cell) const {
+    Key key = cell.batch;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) key = key << widths[i] | cell.at[i];
+    return key;
+  }
+  __device__ Cell decode(Key key) const {
+    Cell cell;
+#pragma unroll
+    for (int i = 2; i >= 0; key >>= widths[i--]) cell.at[i] = key & ((1u << widths[i]) - 1);
+    cell.batch = key;
+    return cell;
+  }
+};
+
+// What is known about one sample's keys. It starts as zeros.
+struct Tally {
+  Key limit;     // the digits found so far of the last key that fits
+  int count;     // of distinct keys
+  int below;     // keys whose leading digits are below those of `limit`
+  int kept;      // keys moved so far by `keep_lowest`
+  int finished;  // blocks that have counted the current digit
+  int bins[kBins];
+};
+
+struct Keys {
+  Key* all;        // [samples, most], in no order
+  int32_t* kept;   // [samples, capacity]: places in `all`; used only on an overflow
+  Tally* tallies;  // [samples]
+  int most, capacity;
+
+  // The n-th of the keys that fit; past them, a key that sorts last.
+  __device__ Key fitting(int64_t sample, int n) const {
+    const int count = tallies[sample].count;
+    if (n >= count) return ~Key{0};
+    return all[sample * most + (count > capacity ? kept[sample * capacity + n] : n)];
+  }
+};
+
+// An output's id is row * taps + tap, for a row and a tap that lead to it.
+__device__ Cell cell_of_id(const Geometry& geometry, const Cell* cells, unsigned id) {
+  return geometry.output(cells[id / geometry.taps], id % geometry.taps);
+}
+
+__global__ void insert_outputs(const Cell* cells, int rows, Geometry geometry, CellTable tables) {
+  const Item item = this_item(rows);
+  if (item.index >= rows) return;
+  cells += item.sample * rows;
+  const Cell cell = cells[item.index];
+  if (!geometry.shape.holds(cell)) return;
+  const CellTable table = tables.of_sample(item.sample);
+  geometry.for_each_output(cell, [&](int tap, const Cell& target) {
+    table.insert(target, item.index * geometry.taps + tap,
+                 [&](int32_t id) { return cell_of_id(geometry, cells, id); });
+  });
+}
+
+__global__ void collect_keys(const Cell* cells, int rows, Geometry geometry, CellTable tables,
+                             KeyFormat format, Keys keys) {
+  __shared__ int32_t ids[kItemThreads * kSlotsPerThread];
+  __shared__ int found, start;
+  const auto [sample, thread] = this_item(ceil_div(int64_t{tables.size()}, kSlotsPerThread));
+  const CellTable table = tables.of_sample(sample);
+  int32_t own[kSlotsPerThread];
+  int count = 0;
+#pragma unroll
+  for (int i = 0; i < kSlotsPerThread; ++i) {
+    const int64_t slot = (thread - threadIdx.x) * kSlotsPerThread + i * kItemThreads + threadIdx.x;
+    own[i] = slot < table.size() ? table.id_in(slot) : -1;
+    count += own[i] >= 0;
+  }
+  if (threadIdx.x == 0) found = 0;
+  __syncthreads();
+  int at = atomicAdd(&found, count);
+#pragma unroll
+  for (int i = 0; i < kSlotsPerThread; ++i) {
+    if (own[i] >= 0) ids[at++] = own[i];
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) start = atomicAdd(&keys.tallies[sample].count, found);
+  __syncthreads();
+  for (int i = threadIdx.x; i < found; i += kItemThreads) {
+    keys.all[sample * keys.most + start + i] =
+        format.encode(cell_of_id(geometry, cells + sample * rows, ids[i]));
+  }
+}
+
+// Finds the digit at `shift` of the last key that fits, given its higher digits.
+__global__ void select_digit(Keys keys, int shift, int threads) {
+  __shared__ int bins[kBins];
+  const auto [sample, thread] = this_item(threads);
+  Tally& tally = keys.tallies[sample];
+  const int count = tally.count;
+  if (count <= keys.capacity) return;
+  for (int bin = threadIdx.x; bin < kBins; bin += kItemThreads) bins[bin] = 0;
+  __syncthreads();
+  const Key limit = tally.limit;
+  for (int64_t i = thread; i < count; i += threads) {
+    const Key difference = (keys.all[sample * keys.most + i] ^ limit) >> shift;
+    if (difference < kBins) atomicAdd(bins + static_cast<int>(difference), 1);
+  }
+  __syncthreads();
+  for (int bin = threadIdx.x; bin < kBins; bin += kItemThreads) {
+    if (bins[bin]) atomicAdd(tally.bins + bin, bins[bin]);
+  }
+  __threadfence();
+  __syncthreads();
+  const bool last = threadIdx.x == 0 && atomicAdd(&tally.finished, 1) == threads / kItemThreads - 1;
+  if (!__syncthreads_or(last)) return;
+
+  for (int bin = threadIdx.x; bin < kBins; bin += kItemThreads) {
+    bins[bin] = atomicExch(tally.bins + bin, 0);
+  }
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  int digit = 0, below = tally.below;
+  while (below + bins[digit] < keys.capacity) below += bins[digit++];
+  tally.limit = limit | static_cast<Key>(digit) << shift;
+  tally.below = below;
+  tally.finished = 0;
+}
+
+__global__ void keep_lowest(Keys keys, int threads) {
+  const auto [sample, thread] = this_item(threads);
+  Tally& tally = keys.tallies[sample];
+  const int count = tally.count;
+  if (count <= keys.capacity) return;
+  for (int64_t i = thread; i < count; i += threads) {
+    if (keys.all[sample * keys.most + i] <= tally.limit) {
+      keys.kept[sample * keys.capacity + atomicAdd(&tally.kept, 1)] = i;
+    }
+  }
+}
+
+// The sort goes 64 bits at a time from the lowest, and last by sample.
+enum class Part { kLow, kHigh, kSample };
+
+// Entries are numbered sample * capacity + n. `sorted` is their order so far; null at first.
+__global__ void read_part(Keys keys, Part part, const int32_t* sorted, int64_t count,
+                          uint64_t* words, int32_t* entries) {
+  const int64_t i = global_thread();
+  if (i >= count) return;
+  const int32_t entry = sorted ? sorted[i] : i, sample = entry / keys.capacity;
+  entries[i] = entry;
+  words[i] = part == Part::kSample
+                 ? sample
+                 : keys.fitting(sample, entry % keys.capacity) >> (part == Part::kHigh ? 64 : 0);
+}
+
+__global__ void write_cells(Keys keys, KeyFormat format, const int32_t* sorted, Cell* cells,
+                            bool* valid, int32_t* dropped) {
+  const auto [sample, row] = this_item(keys.capacity);
+  if (row >= keys.capacity) return;
+  const int64_t at = sample * keys.capacity + row;
+  const int count = keys.tallies[sample].count;
+  valid[at] = row < count;
+  cells[at] = row < count ? format.decode(keys.fitting(sample, sorted[at] - sample * keys.capacity))
+                          : Cell{-1, {-1, -1, -1}};
+  if (row == 0) dropped[sample] = max(count - keys.capacity, 0);
+}
+
+void select_keys(const Call& call, const Keys& keys, int bits) {
+  const int blocks = std::min<int64_t>(ceil_div(kSelectionBlocks, call.batch()),
+                                       ceil_div(int64_t{keys.most}, kBins));
+  const int threads = blocks * kItemThreads;
+  const Grid grid = item_grid(call.batch(), threads);
+  for (int shift = (bits - 1) / kDigitBits * kDigitBits; shift >= 0; shift -= kDigitBits) {
+    launch(select_digit, grid, call.stream, keys, shift, threads);
+  }
+  launch(keep_lowest, grid, call.stream, keys, threads);
+}
+
+const int32_t* sort_keys(Call& call, const Keys& keys, int bits) {
+  const int64_t count = call.batch() * keys.capacity;
+  uint64_t* words = call.workspace.take<uint64_t>(count);
+  uint64_t* sorted_words = call.workspace.take<uint64_t>(count);
+  int32_t* entries = call.workspace.take<int32_t>(count);
+  int32_t* sorted = call.workspace.take<int32_t>(count);
+  auto sort_by = [&](Part part, int width) {
+    launch(read_part, {blocks_for(count, kItemThreads), kItemThreads}, call.stream, keys, part,
+           part == Part::kLow ? nullptr : sorted, count, words, entries);
+    sort_pairs(words, sorted_words, entries, sorted, count, width, call.workspace, call.stream);
+  };
+  sort_by(Part::kLow, std::min(bits, 64));
+  if (bits > 64) sort_by(Part::kHigh, bits - 64);
+  if (call.batch() > 1) sort_by(Part::kSample, bits_for(call.batch() - 1));
+  return sorted;
+}
+
+void sparse_outputs(Call& call) {
+  const Geometry geometry(call);
+  const KeyFormat format(geometry.out_shape);
+  const Cell* cells = call.input("coords").as<Cell>();
+  const int rows = call.input("coords").dim(-2), capacity = call.integer("capacity");
+  const int most = rows * geometry.reach;
+  const int64_t samples = call.batch();
+  // At most half full without an overflow, and never full even if no two inputs share an output.
+  const int64_t slots = std::max(int64_t{2} * std::min(most, capacity), int64_t{most} * 9 / 8 + 1);
+  const CellTable table(call, slots, int64_t{rows} * geometry.taps);
+  const Keys keys = {call.workspace.take<Key>(samples * most),
+                     call.workspace.take<int32_t>(samples * capacity),
+                     call.workspace.take<Tally>(samples), most, capacity};
+  fill_bytes(keys.tallies, 0, samples * sizeof(Tally), call.stream);
+
+  launch(insert_outputs, item_grid(samples, rows), call.stream, cells, rows, geometry, table);
+  launch(collect_keys, item_grid(samples, ceil_div(int64_t{table.size()}, kSlotsPerThread)),
+         call.stream, cells, rows, geometry, table, format, keys);
+  if (most > capacity) select_keys(call, keys, format.bits);
+  launch(write_cells, item_grid(samples, capacity), call.stream, keys, format,
+         sort_keys(call, keys, format.bits), call.output("out_coords").as<Cell>(),
+         call.output("valid").as<bool>(), call.output("dropped").as<int32_t>());
+}
+JAX_EXT_HANDLER(sparse_outputs);
+
+}  // namespace
+}  // namespace jax_ext

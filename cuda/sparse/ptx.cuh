@@ -1,0 +1,74 @@
+// The instructions of sm_80 that CUDA C++ has no plain spelling for.
+#pragma once
+
+#include "common/dtypes.cuh"
+
+namespace jax_ext::ptx {
+
+using Words = Vec<uint32_t, 4>;
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts copying 16 bytes from global to shared memory. Unless `wanted`, it writes zeros instead.
+__device__ inline void copy16(void* to, const void* from, bool wanted = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+// The same by way of L1, for data that the other blocks of a multiprocessor want too.
+__device__ inline void copy16_cached(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+
+// Closes a group of this thread's copies.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the latest `kPending` groups.
+template <int kPending>
+__device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit values, transposed. Lane 8 i + r points at row r of matrix i.
+__device__ inline Words load_transposed(const void* row) {
+  Words w;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return w;
+}
+
+// Rounds to nearest. Left to themselves, tensor cores truncate, which biases every sum.
+__device__ inline uint32_t to_tf32(uint32_t bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+}
+
+// d [16, 8] += a [16, 8 words] b [8 words, 8] across a warp. A word holds two 16-bit values or one
+// TF32. With g = lane / 4 and q = lane % 4, a lane holds
+//   a[g, q], a[g + 8, q], a[g, q + 4], a[g + 8, q + 4];   b[q, g], b[q + 4, g];
+//   d[g, 2 q], d[g, 2 q + 1], d[g + 8, 2 q], d[g + 8, 2 q + 1].
+template <typename T>
+__device__ void mma(float (&d)[4], const Words& a, uint32_t b0, uint32_t b1) {
+#define JAX_EXT_MMA(shape, type)                                       \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "   \
+               "{%0, %1, %2, %3};"                                     \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])        \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, __half>) {
+    JAX_EXT_MMA("m16n8k16", "f16");
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    JAX_EXT_MMA("m16n8k16", "bf16");
+  } else {
+    JAX_EXT_MMA("m16n8k8", "tf32");
+  }
+#undef JAX_EXT_MMA
+}
+
+}  // namespace jax_ext::ptx

@@ -1,0 +1,45 @@
+// Feature rows that can be read 16 bytes at a time, whatever their channel count.
+#pragma once
+
+#include "common/dtypes.cuh"
+#include "common/launch.cuh"
+
+namespace jax_ext {
+
+template <typename T>
+constexpr int kPerVector = 16 / sizeof(T);
+
+template <typename T>
+struct Rows {
+  const T* data;  // [samples, count, width]
+  int count;
+  int width;  // a multiple of kPerVector; channels past the real ones are zero
+};
+
+template <typename T>
+__global__ void pad_rows(const T* from, T* to, int64_t vectors, int channels) {
+  const int64_t vector = global_thread();
+  if (vector >= vectors) return;
+  const int per_row = ceil_div(channels, kPerVector<T>), first = vector % per_row * kPerVector<T>;
+  const T* row = from + vector / per_row * channels;
+  Vec<T, kPerVector<T>> values;
+#pragma unroll
+  for (int i = 0; i < kPerVector<T>; ++i)
+    values[i] = first + i < channels ? row[first + i] : T(0.f);
+  store_vec(to + vector * kPerVector<T>, values);
+}
+
+// Each row is gathered many times over, so one padded copy beats narrow loads.
+template <typename T>
+Rows<T> aligned_rows(Call& call, const Tensor& features) {
+  const int count = features.dim(-2), channels = features.dim(-1);
+  const int width = ceil_div(channels, kPerVector<T>) * kPerVector<T>;
+  if (width == channels) return {features.as<T>(), count, width};
+  const int64_t size = features.size() / channels * width, vectors = size / kPerVector<T>;
+  T* padded = call.workspace.take<T>(size);
+  launch(pad_rows<T>, {blocks_for(vectors, 256), 256}, call.stream, features.as<T>(), padded,
+         vectors, channels);
+  return {padded, count, width};
+}
+
+}  // namespace jax_ext

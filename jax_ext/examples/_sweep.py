@@ -1,0 +1,130 @@
+"""Labelled lidar sweeps: reading one, making one up, and drawing one from above."""
+
+import dataclasses
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageColor, ImageDraw
+
+
+@dataclasses.dataclass
+class Sweep:
+    xyz: np.ndarray  # [P, 3] in metres, with z up
+    intensity: np.ndarray  # [P], scaled to at most 1
+    label: np.ndarray  # [P], an index into `names`, or -1 for a point without one
+    names: list[str]
+
+
+def _arrays(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise ValueError("it is not an .npz archive")
+    try:
+        with np.load(path) as archive:
+            wanted = ("xyz", "label", "intensity", "class_names")
+            return {name: np.asarray(archive[name]) for name in wanted if name in archive}
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"the archive is damaged: {error}") from None
+
+
+def _per_point(name: str, values: np.ndarray, count: int) -> np.ndarray:
+    if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in "biuf":
+        raise ValueError(f"{name} is {values.dtype} {values.shape}, but must be {count} numbers")
+    return values.ravel().astype(np.float64)
+
+
+def load(path: Path) -> Sweep:
+    """Read an .npz. Raises OSError, or a ValueError that says what is wrong with it."""
+    arrays = _arrays(path)
+    if missing := [name for name in ("xyz", "label") if name not in arrays]:
+        raise ValueError(f"it has no array called {' or '.join(missing)}")
+    xyz = arrays["xyz"]
+    if xyz.ndim != 2 or xyz.shape[1] != 3 or xyz.dtype.kind not in "iuf":
+        raise ValueError(f"xyz is {xyz.dtype} {xyz.shape}, but must be numbers of shape [P, 3]")
+    label = _per_point("label", arrays["label"], len(xyz))
+    if (label != np.round(label)).any():
+        raise ValueError("label must hold whole numbers, negative for a point without a class")
+    intensity = _per_point("intensity", arrays.get("intensity", np.zeros(len(xyz))), len(xyz))
+
+    returned = np.isfinite(xyz).all(1)  # sensors write NaN for a beam that hit nothing
+    xyz, label, intensity = xyz[returned], label[returned], np.nan_to_num(intensity[returned])
+    classes = np.unique(label[label >= 0]).astype(np.int64)
+    if not len(classes):
+        raise ValueError("it has no point with both a position and a label")
+    known = arrays.get("class_names", np.array([])).ravel().astype(str)
+    names = [str(known[c]) if c < len(known) and known[c] else f"class {c}" for c in classes]
+    if np.abs(middle := np.median(xyz, axis=0)).max() > 50:  # in a map's frame, not the sensor's
+        xyz = xyz - middle
+    label = np.where(label >= 0, np.searchsorted(classes, label), -1).astype(np.int32)
+    intensity /= np.abs(intensity).max() or 1
+    return Sweep(xyz.astype(np.float32), intensity.astype(np.float32), label, names)
+
+
+def street(seed: int = 0) -> Sweep:
+    """A small scene in which only shape tells the classes apart."""
+    rng = np.random.default_rng(seed)
+
+    def box(count: int, *size: float) -> np.ndarray:
+        points = rng.uniform(-1, 1, (count, 3))
+        return (points / np.abs(points).max(1, keepdims=True) + (0, 0, 1)) * size / 2
+
+    def tree() -> np.ndarray:
+        crown = rng.normal(size=(150, 3)) * 0.6 + (0, 0, 3.2)
+        return np.concatenate([box(30, 0.2, 0.2, 2.2), crown])
+
+    makers = (lambda: box(600, 4.5, 0.3, 4.5), lambda: box(300, 3.8, 1.7, 1.4), tree)
+    parts, labels = [rng.uniform(-15, 15, (9000, 3)) * (1, 1, 0)], [0]
+    for place, (i, j) in enumerate(np.ndindex(6, 6)):
+        kind, spot = (place + i) % 3, (5 * i - 12.5, 5 * j - 12.5, 0)
+        parts.append(makers[kind]() @ turn(rng.uniform(0, np.pi)) + spot)
+        labels.append(kind + 1)
+    xyz = np.concatenate(parts)
+    xyz += rng.normal(0, 0.02, xyz.shape)
+    label = np.repeat(labels, [len(part) for part in parts]).astype(np.int32)
+    names = ["Ground", "Wall", "Car", "Tree"]
+    return Sweep(xyz.astype(np.float32), np.zeros(len(xyz), np.float32), label, names)
+
+
+def turn(yaw: float) -> np.ndarray:
+    """A rotation about z."""
+    return np.array([[np.cos(yaw), np.sin(yaw), 0], [-np.sin(yaw), np.cos(yaw), 0], [0, 0, 1]])
+
+
+def _palette(label: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Classes from the commonest down, and a colour for each class; the last is for no class."""
+    ranked = np.argsort(-np.bincount(label[label >= 0], minlength=classes), kind="stable")
+    colours = np.full((classes + 1, 3), 90, np.uint8)
+    for rank, index in enumerate(ranked):
+        hue, saturation = (210 + 137 * rank) % 360, 90 - 28 * (rank // 8 % 3)
+        colours[index] = ImageColor.getrgb(f"hsv({hue}, {saturation}%, 100%)")
+    return ranked, colours
+
+
+def picture(
+    sweep: Sweep, predicted: np.ndarray, held_out: np.ndarray, size: int = 700
+) -> Image.Image:
+    """Prediction beside truth, from above. Points that were trained on are dimmed."""
+    ranked, colours = _palette(sweep.label, len(sweep.names))
+    low, high = np.percentile(sweep.xyz[:, :2], [1, 99], axis=0)
+    scale = (size - 2) / (1.05 * (high - low).max() or 1)
+    pixels = ((sweep.xyz[:, :2] - (low + high) / 2) * (scale, -scale) + size / 2).astype(int)
+    upwards = np.argsort(sweep.xyz[:, 2])
+    shown = upwards[((pixels >= 0) & (pixels < size - 1)).all(1)[upwards]]
+    brightness = np.where(held_out[shown], 1.0, 0.4)[:, None]
+
+    image = Image.new("RGB", (2 * size + 240, size))
+    draw = ImageDraw.Draw(image)
+    for panel, (title, label) in enumerate({"prediction": predicted, "truth": sweep.label}.items()):
+        canvas = np.zeros((size, size, 3), np.uint8)
+        for dx, dy in np.ndindex(2, 2):
+            canvas[pixels[shown, 1] + dy, pixels[shown, 0] + dx] = (
+                colours[label[shown]] * brightness
+            )
+        image.paste(Image.fromarray(canvas), (panel * size, 0))
+        draw.text((panel * size + 8, 6), f"{title} (bright: held out)", "white", font_size=16)
+    for row, index in enumerate(ranked):
+        colour = tuple(colours[index].tolist())
+        draw.text((2 * size + 8, 8 + 18 * row), sweep.names[index], colour, font_size=12)
+    return image

@@ -1,0 +1,143 @@
+"""Flax NNX layers for sparse networks. This is the only part of the library that needs Flax."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ext import sparse
+from jax_ext._core import checks
+from jax_ext._core.checks import Implementation
+from jax_ext.sparse._geometry import PerAxis, triple
+
+try:
+    from flax import nnx
+except ModuleNotFoundError as error:
+    error.add_note("jax_ext.nnx needs Flax: pip install 'jax-ext[flax]'")
+    raise
+
+__all__ = ["SparseBatchNorm", "SparseConv"]
+
+_LECUN_NORMAL = nnx.initializers.lecun_normal()
+
+
+class SparseConv(nnx.Module):
+    """`sparse.conv` with learned weights. The map that it is called with sets the geometry.
+
+    As in `nnx.Conv`, the parameters are `kernel` `[kZ, kY, kX, in_features, out_features]` and
+    `bias`, and `dtype` is that of the computation, by default the widest of its operands.
+
+    >>> kernel_map = sparse.submanifold_map([[0, 0, 0, 0], [0, 0, 0, 1]], (1, 1, 2), 3)
+    >>> SparseConv(4, 8, 3, rngs=nnx.Rngs(0))(jnp.ones((2, 4)), kernel_map).shape
+    (2, 8)
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: PerAxis = 3,
+        *,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
+        kernel_init: nnx.Initializer = _LECUN_NORMAL,
+        bias_init: nnx.Initializer = nnx.initializers.zeros,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ):
+        op = "SparseConv"
+        checks.implementation(op, implementation)
+        self.in_features = checks.static_int(op, "in_features", in_features, 1)
+        self.out_features = checks.static_int(op, "out_features", out_features, 1)
+        self.kernel_size = triple(op, "kernel_size", kernel_size, 1)
+        self.dtype, self.precision, self.implementation = dtype, precision, implementation
+        shape = (*self.kernel_size, in_features, out_features)
+        self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
+        self.bias: nnx.Param | None = nnx.data(
+            nnx.Param(bias_init(rngs.params(), shape[-1:], param_dtype)) if use_bias else None
+        )
+
+    def __call__(self, features: ArrayLike, kernel_map: sparse.KernelMap) -> Array:
+        """`[N, in_features] -> [M, out_features]`."""
+        cast = lambda x: x if self.dtype is None else jnp.asarray(x, self.dtype)
+        return sparse.conv(
+            cast(features),
+            cast(self.kernel[...]),
+            kernel_map,
+            bias=None if self.bias is None else cast(self.bias[...]),
+            precision=self.precision,
+            implementation=self.implementation,
+        )
+
+
+class SparseBatchNorm(nnx.BatchNorm):
+    """`nnx.BatchNorm`, with the same options, over the valid rows of `[N, C]`.
+
+    Padding is left out of the statistics, even where it holds NaN, and comes out as 0. A batch with
+    no valid row leaves the running averages as they were. Statistics are in at least float32.
+
+    >>> norm = SparseBatchNorm(1, epsilon=0.0, rngs=nnx.Rngs(0))
+    >>> norm(jnp.array([[1.0], [3.0], [jnp.nan]]), jnp.array([True, True, False])).round(3).tolist()
+    [[-1.0], [1.0], [0.0]]
+    """
+
+    def __call__(  # type: ignore[override]
+        self,
+        features: ArrayLike,
+        valid: ArrayLike | sparse.KernelMap,
+        *,
+        use_running_average: bool | None = None,
+    ) -> Array:
+        """`valid` is bool `[N]`, or the map whose output `features` is."""
+        features, valid = self._checked(features, valid)
+        scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
+        dtype = self.dtype or jnp.result_type(
+            *(x for x in (features, scale, bias) if x is not None)
+        )
+        x = jnp.where(valid, features, 0).astype(checks.accumulator(features.dtype))
+        if self.use_running_average if use_running_average is None else use_running_average:
+            mean, variance = self.mean[...], self.var[...]
+        else:
+            mean, variance = self._observe(x, valid)
+        gain = jax.lax.rsqrt(variance + self.epsilon) * (1 if scale is None else scale)
+        y = (x - mean[None]) * gain[None] + (0 if bias is None else bias[None])
+        return jnp.where(valid, y, 0).astype(dtype)
+
+    def _checked(self, features: Any, valid: Any) -> tuple[Array, Array]:
+        op = "SparseBatchNorm"
+        if self.axis not in (-1, 1):
+            raise ValueError(f"{op}: axis is {self.axis}, but must be -1")
+        (features,) = checks.floats(op, features=features)
+        valid = valid.valid if isinstance(valid, sparse.KernelMap) else valid
+        valid = checks.array(op, "valid", valid)
+        if valid.dtype != bool:
+            raise TypeError(f"{op}: valid has dtype {valid.dtype}, but must be bool")
+        checks.shape(op, "features", features, ["N", self.num_features])
+        checks.shape(op, "valid", valid, [len(features)], "to match features")
+        return features, valid[:, None]
+
+    def _total(self, x: Array) -> Array:
+        total = x.sum(0)
+        if self.axis_name is None:
+            return total
+        return jax.lax.psum(total, self.axis_name, axis_index_groups=self.axis_index_groups)
+
+    def _observe(self, x: Array, valid: Array) -> tuple[Array, Array]:
+        """The batch's mean and variance, which also move the running averages."""
+        rows = self._total(valid.astype(jnp.int32))
+        count = jnp.maximum(rows, 1).astype(x.dtype)
+        mean = self._total(x) / count
+        if self.use_fast_variance:
+            variance = jnp.maximum(self._total(x * x) / count - mean * mean, 0)
+        else:
+            variance = self._total(jnp.where(valid, x - mean[None], 0) ** 2) / count
+        for running, new in ((self.mean, mean), (self.var, variance)):
+            old = running[...]
+            moved = self.momentum * old + (1 - self.momentum) * jax.lax.stop_gradient(new)
+            running[...] = jnp.where(rows > 0, moved, old).astype(old.dtype)
+        return mean, variance

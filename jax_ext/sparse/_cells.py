@@ -1,0 +1,84 @@
+"""The three kernels that work on coords: finding rows, listing outputs, and linking the two."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+
+from jax_ext._core import workspace
+from jax_ext._core.kernel import Kernel, Shapes
+from jax_ext.sparse import _cells_reference as reference
+from jax_ext.sparse._geometry import Geometry
+from jax_ext.sparse._route import BACK, route_shapes
+
+_INDEX_BYTES = 8 * 4, 8  # for each row: the table and the filter of `index_rows`
+_TALLY_BYTES = 4 * 4096 + 32  # for each sample: Tally in cuda/sparse/outputs.cu
+
+
+def _index_workspace(rows: int) -> int:
+    return workspace.pieces(*(rows * size for size in _INDEX_BYTES))
+
+
+# For each of `queries`, the first row of `coords` that holds its cell, or -1.
+find = Kernel(
+    "sparse_find",
+    lambda queries, **_: {"rows": (queries.shape[:1], jnp.int32)},
+    reference.find,
+    workspace=lambda batch, coords, **_: _index_workspace(batch * len(coords)),
+)
+
+
+def _outputs_shapes(capacity: int, **_: Any) -> Shapes:
+    return {
+        "out_coords": ((capacity, 4), jnp.int32),
+        "valid": ((capacity,), jnp.bool_),
+        "dropped": ((), jnp.int32),
+    }
+
+
+def _outputs_workspace(batch: int, coords: Any, capacity: int, **attrs: Any) -> int:
+    cells = batch * len(coords) * math.prod(map(Geometry(**attrs).reach, range(3)))
+    kept = batch * capacity
+    listing = workspace.pieces(8 * cells, 16 * cells, 4 * kept, batch * _TALLY_BYTES)
+    sorting = workspace.pieces(*[8 * kept, 4 * kept] * 2, workspace.sort_bytes(kept, 8))
+    return listing + sorting
+
+
+# The distinct cells that `coords` reach, in ascending order.
+outputs = Kernel(
+    "sparse_outputs",
+    _outputs_shapes,
+    reference.outputs,
+    workspace=_outputs_workspace,
+    indexed=lambda coords, capacity, kernel_size, **_: max(
+        len(coords) * math.prod(kernel_size), capacity
+    ),
+)
+
+
+def _sides(coords: Any, out_coords: Any = None, **_: Any) -> dict[str, int]:
+    """The rows of each route, by its prefix."""
+    return {"": len(coords)} if out_coords is None else {"": len(out_coords), BACK: len(coords)}
+
+
+def _link_shapes(coords: Any, kernel_size: Any, **rest: Any) -> Shapes:
+    shapes = {"valid": (coords.shape[:1], jnp.bool_), "duplicates": ((), jnp.int32)}
+    for prefix, rows in _sides(coords, **rest).items():
+        shapes |= route_shapes(rows, math.prod(kernel_size), prefix)
+    return shapes
+
+
+def _link_workspace(batch: int, **keywords: Any) -> int:
+    counts = [batch * rows for rows in _sides(**keywords).values()]
+    sorting = workspace.pieces(*[4 * max(counts)] * 3, workspace.sort_bytes(max(counts)))
+    return sum(map(_index_workspace, counts)) + sorting
+
+
+# The routes between `coords` and `out_coords`. Without the latter, the map is submanifold.
+link = Kernel(
+    "sparse_link",
+    _link_shapes,
+    reference.link,
+    workspace=_link_workspace,
+    indexed=lambda **keywords: max(_sides(**keywords).values()),
+)

@@ -1,0 +1,92 @@
+"""Between rows with coords and a dense grid."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext import scatter
+from jax_ext._core import checks
+from jax_ext._core.checks import Implementation, OnOverflow
+from jax_ext.sparse._cells_reference import inside
+from jax_ext.sparse._geometry import Triple, coordinates, grid_shape
+from jax_ext.sparse._maps import report_duplicates
+
+
+def _cell_count(op: str, sizes: tuple[int, ...]) -> int:
+    if (count := math.prod(sizes)) > checks.INT32_MAX:
+        raise ValueError(
+            f"{op}: the dense grid {sizes} has {count} cells, but must have under 2**31"
+        )
+    return count
+
+
+def to_dense(
+    features: ArrayLike,
+    coords: ArrayLike,
+    shape: Triple,
+    batch_size: int,
+    *,
+    on_overflow: OnOverflow = "warn",
+    implementation: Implementation = None,
+) -> Array:
+    """Rows `[N, C]` at their `coords` `[N, 4]` in a grid `[B, Z, Y, X, C]` of zeros.
+
+    Padding rows are left out. So are rows that repeat a cell, and those of a batch past
+    `batch_size`; `on_overflow="warn"` reports both outside `jit` and under `checkify`.
+
+    >>> to_dense([[5.0], [7.0]], [[0, 0, 0, 2], [-1, -1, -1, -1]], (1, 1, 3), 1).ravel().tolist()
+    [0.0, 0.0, 5.0]
+    """
+    op = "to_dense"
+    checks.implementation(op, implementation)
+    features, coords = checks.array(op, "features", features), coordinates(op, coords)
+    checks.shape(op, "features", features, [len(coords), "C"], "to match coords")
+    grid, batch_size = grid_shape(op, shape), checks.static_int(op, "batch_size", batch_size)
+    count = _cell_count(op, (batch_size, *grid))
+
+    real = inside(coords, grid, batch_size)
+    b, z, y, x = coords.T
+    cells = jnp.where(real, ((b * grid[0] + z) * grid[1] + y) * grid[2] + x, -1)
+    rows = jnp.arange(len(coords), dtype=jnp.int32)
+    owners = scatter.segment_min(rows, cells, count, implementation=implementation)
+    report_duplicates(op, real.sum() - (owners < len(coords)).sum(), on_overflow)
+    message = f"{{count}} rows of coords have a batch past batch_size={batch_size}"
+    checks.warn_if(op, (inside(coords, grid) & ~real).sum(), on_overflow, message)
+    dense = scatter.gather(features, owners, implementation=implementation)
+    return dense.reshape(batch_size, *grid, features.shape[1])
+
+
+def from_dense(
+    dense: ArrayLike,
+    *,
+    capacity: int,
+    on_overflow: OnOverflow = "warn",
+    implementation: Implementation = None,
+) -> tuple[Array, Array, Array]:
+    """The cells of `dense` `[B, Z, Y, X, C]` in which some channel is not 0.
+
+    Returns `features` `[capacity, C]`, `coords` `[capacity, 4]` in ascending order with padding
+    (-1) last, and `dropped`, the count of cells that did not fit. `on_overflow="warn"` reports
+    those outside `jit` and under `checkify`.
+
+    >>> features, coords, _ = from_dense(jnp.array([0.0, 5.0]).reshape(1, 1, 1, 2, 1), capacity=2)
+    >>> features.tolist(), coords.tolist()
+    ([[5.0], [0.0]], [[0, 0, 0, 1], [-1, -1, -1, -1]])
+    """
+    op = "from_dense"
+    checks.implementation(op, implementation)
+    dense, capacity = checks.array(op, "dense", dense), checks.static_int(op, "capacity", capacity)
+    checks.shape(op, "dense", dense, ["B", "Z", "Y", "X", "C"])
+    flat = dense.reshape(_cell_count(op, dense.shape[:4]), dense.shape[4])
+
+    active = (flat != 0).any(1)
+    rows = jnp.where(active, jnp.cumsum(active, dtype=jnp.int32) - 1, -1)
+    every = jnp.arange(len(flat), dtype=jnp.int32)
+    cells = scatter.segment_max(every, rows, capacity, implementation=implementation)
+    dropped = jnp.maximum(active.sum(dtype=jnp.int32) - capacity, 0)
+    checks.overflow(op, "active cells", dropped, capacity, on_overflow)
+    coords = jnp.stack(jnp.unravel_index(cells, [max(n, 1) for n in dense.shape[:4]]), 1)
+    coords = jnp.where(cells[:, None] >= 0, coords, -1).astype(jnp.int32)
+    return scatter.gather(flat, cells, implementation=implementation), coords, dropped

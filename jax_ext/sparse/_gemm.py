@@ -1,0 +1,145 @@
+"""The gather-GEMM and its weight gradient: two bilinear kernels that transpose into each other.
+
+The weight is a table, so a `vmap` over samples neither copies it nor builds a gradient for each.
+The rules therefore see a leading axis of samples on every other array.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_ext._core import checks, sharding, workspace
+from jax_ext._core.gradients import define_jvp, define_transpose
+from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext._core.signature import Signature
+from jax_ext.sparse._route import BACK, Route, read_rows, route_operands, to_row_order
+
+# The weight gradient is split into at most this many partial sums, within about this much memory.
+_MAX_SPLITS = 1024
+_SPLIT_BYTES = 64 * 2**20
+_PLACES_PER_SPLIT = 1024  # fewer are not worth a block of their own
+
+
+def _multiply(spec: str, a: Array, b: Array, exact: bool) -> Array:
+    return jnp.einsum(spec, a, b, precision="highest" if exact else "default")
+
+
+def _widen(x: Array) -> Array:
+    return x.astype(checks.accumulator(x.dtype))
+
+
+def _conv_reference(
+    features: Array, weight: Array, table: Array, order: Array, exact: bool, **_: Any
+) -> Arrays:
+    features, weight = _widen(features), _widen(weight)
+
+    @jax.checkpoint  # or autodiff would keep the rows gathered for every tap
+    def add_tap(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
+        matrix, rows = tap
+        product = _multiply("smi,io->smo", jax.vmap(read_rows)(features, rows), matrix, exact)
+        return total + jnp.where(rows[..., None] >= 0, product, 0), None
+
+    zeros = sharding.vary_like(jnp.zeros((*order.shape, weight.shape[2]), weight.dtype), features)
+    total, _ = jax.lax.scan(add_tap, zeros, (weight, table.swapaxes(0, 1)))
+    return {"out": jax.vmap(to_row_order)(total, order)}
+
+
+def _gradient_reference(
+    features: Array, out: Array, table: Array, order: Array, exact: bool, **_: Any
+) -> Arrays:
+    features, out = _widen(features), jax.vmap(read_rows)(_widen(out), order)
+
+    def of_tap(rows: Array) -> Array:
+        linked = jnp.where(rows[..., None] >= 0, out, 0)
+        return _multiply("smi,smo->io", jax.vmap(read_rows)(features, rows), linked, exact)
+
+    return {"weight": jax.lax.map(of_tap, table.swapaxes(0, 1))}
+
+
+def _conv_shapes(features: Any, weight: Any, order: Any, **_: Any) -> Shapes:
+    return {"out": ((*order.shape, weight.shape[2]), features.dtype)}
+
+
+def _gradient_shapes(features: Any, out: Any, table: Any, **_: Any) -> Shapes:
+    return {"weight": ((table.shape[1], features.shape[2], out.shape[2]), features.dtype)}
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _padded_copy(batch: int, x: Any) -> int:
+    """The bytes that `aligned_rows` takes."""
+    row = x.shape[2] * x.dtype.itemsize
+    return batch * x.shape[0] * x.shape[1] * _round_up(row, 16) if row % 16 else 0
+
+
+def _conv_workspace(batch: int, features: Any, weight: Any, **_: Any) -> int:
+    taps, inputs, outputs = weight.shape
+    packed = batch * taps * _round_up(inputs * weight.dtype.itemsize, 128) * _round_up(outputs, 128)
+    return workspace.pieces(packed, _padded_copy(batch, features))
+
+
+def _gradient_workspace(batch: int, features: Any, out: Any, table: Any, **_: Any) -> int:
+    taps = table.shape[1]
+    matrices = batch * features.shape[2] * out.shape[2] * checks.accumulator(out.dtype).itemsize
+    affordable = min(max(_SPLIT_BYTES // matrices, 2 * taps), max(_MAX_SPLITS, 2 * taps))
+    splits = min(affordable, taps + table.size // _PLACES_PER_SPLIT)
+    copies = _padded_copy(batch, features), _padded_copy(batch, out)
+    return workspace.pieces(*copies, 4 * batch * taps, splits * matrices)
+
+
+def _most_rows(features: Any, order: Any, **_: Any) -> int:
+    return len(order) * max(features.shape[1], order.shape[1])
+
+
+gather_gemm = Kernel(
+    "sparse_conv",
+    _conv_shapes,
+    _conv_reference,
+    tables=["weight"],
+    workspace=_conv_workspace,
+    indexed=_most_rows,
+)
+weight_gradient = Kernel(
+    "sparse_weight_gradient",
+    _gradient_shapes,
+    _gradient_reference,
+    tables=["weight"],
+    workspace=_gradient_workspace,
+    indexed=_most_rows,
+)
+
+
+def _third(sig: Signature, wanted: str, known: Arrays) -> Array:
+    """The gradient of `vdot(out, conv(features, weight))` for one of the three, from the others."""
+    route, back = Route.named(known), Route.named(known, BACK)
+    routes = route_operands(route, back)
+    if wanted == "weight":
+        operands = dict(features=known["features"], out=known["out"], **routes)
+        return weight_gradient(operands, **sig.options)["weight"]
+    if wanted == "out":
+        operands = dict(features=known["features"], weight=known["weight"], **routes)
+    elif back is None:
+        operands = dict(features=known["out"], weight=jnp.flip(known["weight"], -3).mT, **routes)
+    else:
+        operands = dict(features=known["out"], weight=known["weight"].mT)
+        operands |= route_operands(back, route)
+    return gather_gemm(operands, **sig.options)["out"]
+
+
+def _jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+    (result,) = results
+    terms = [_third(sig, result, operands | {name: t}) for name, t in tangents.items()]
+    return {result: sum(terms[1:], terms[0])}
+
+
+def _transpose(sig: Signature, operands: Arrays, linear: Any, cotangents: Arrays) -> Arrays:
+    return {name: _third(sig, name, operands | cotangents) for name in linear}
+
+
+for _kernel in (gather_gemm, weight_gradient):
+    define_jvp(_kernel)(_jvp)
+    define_transpose(_kernel)(_transpose)

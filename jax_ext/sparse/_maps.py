@@ -1,0 +1,209 @@
+"""Kernel maps: which input row feeds which output row through each tap of a convolution."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks
+from jax_ext._core.checks import Implementation, OnOverflow
+from jax_ext.sparse import _cells, _geometry
+from jax_ext.sparse._geometry import Geometry, PerAxis, Triple
+from jax_ext.sparse._route import BACK, Route, route_operands
+
+_STATIC = dict(static=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Input:
+    """The far end of a map that has rows of its own, and the way back there."""
+
+    coords: Array
+    valid: Array
+    route: Route
+    shape: Triple = dataclasses.field(metadata=_STATIC)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class KernelMap:
+    """The links of one sparse convolution, for any number of layers to share. A pytree.
+
+    Attributes:
+      coords: int32 `[M, 4]`, the output's rows.
+      valid: bool `[M]`, false for padding.
+      shape: the output's grid, `(Z, Y, X)`; static.
+      dropped: how many output rows did not fit the capacity.
+      duplicates: how many input rows repeated a cell, and became padding.
+      kernel_size: three ints; static.
+    """
+
+    coords: Array
+    valid: Array
+    dropped: Array
+    duplicates: Array
+    _route: Route = dataclasses.field(repr=False)
+    _input: _Input | None = dataclasses.field(repr=False)  # None for a submanifold map
+    shape: Triple = dataclasses.field(metadata=_STATIC)
+    kernel_size: Triple = dataclasses.field(metadata=_STATIC)
+    _mirrored: bool = dataclasses.field(
+        metadata=_STATIC
+    )  # the route lists the taps from last to first
+
+    def inverse(self) -> "KernelMap":
+        """The map back to the input's rows, with the same tap numbers. It costs nothing.
+
+        >>> down = conv_map([[0, 0, 0, 0], [0, 1, 1, 1]], (4, 4, 4), 2, stride=2, capacity=1)
+        >>> down.inverse().coords.tolist(), down.inverse().shape
+        ([[0, 0, 0, 0], [0, 1, 1, 1]], (4, 4, 4))
+        """
+        if (far := self._input) is None:
+            return dataclasses.replace(self, _mirrored=not self._mirrored)
+        near = _Input(self.coords, self.valid, self._route, self.shape)
+        return dataclasses.replace(
+            self, coords=far.coords, valid=far.valid, shape=far.shape, _route=far.route, _input=near
+        )
+
+    def _operands(self) -> dict[str, Array]:
+        return route_operands(self._route, self._input.route if self._input else None)
+
+
+def check_map(op: str, kernel_map: Any, features: Array) -> None:
+    """Require a map, and features for its input."""
+    if not isinstance(kernel_map, KernelMap):
+        raise TypeError(
+            f"{op}: kernel_map is a {type(kernel_map).__name__}, but must be a KernelMap"
+        )
+    checks.shape(op, "kernel_map.valid", kernel_map.valid, ["M"], "(use vmap for stacked maps)")
+    rows = len((kernel_map._input or kernel_map).valid)
+    checks.shape(op, "features", features, [rows, "C"], "to match the input of kernel_map")
+
+
+def report_duplicates(op: str, duplicates: Array, on_overflow: OnOverflow) -> None:
+    message = (
+        "{count} duplicate rows of coords repeat a cell and were ignored; voxelize merges them"
+    )
+    checks.warn_if(op, duplicates, on_overflow, message)
+
+
+def _build(
+    op: str,
+    coords: ArrayLike,
+    geometry: Geometry,
+    capacity: int | None,
+    on_overflow: OnOverflow,
+    implementation: Implementation,
+) -> KernelMap:
+    """A map onto `capacity` new rows, or onto the same rows if that is None."""
+    checks.implementation(op, implementation)
+    coords = _geometry.coordinates(op, coords)
+    options: dict[str, Any] = dict(geometry._asdict(), implementation=implementation)
+    new = {}
+    if capacity is not None:
+        new = _cells.outputs(dict(coords=coords), capacity=capacity, **options)
+        checks.overflow(op, "output rows", new["dropped"], capacity, on_overflow)
+    links = _cells.link(dict(coords=coords, out_coords=new.get("out_coords")), **options)
+    report_duplicates(op, links["duplicates"], on_overflow)
+    back = Route.named(links, BACK)
+    return KernelMap(
+        coords=new.get("out_coords", coords),
+        valid=new.get("valid", links["valid"]),
+        dropped=new["dropped"] if new else jnp.zeros_like(links["duplicates"]),
+        duplicates=links["duplicates"],
+        _route=Route(*(links[name] for name in Route._fields)),
+        _input=None if back is None else _Input(coords, links["valid"], back, geometry.shape),
+        shape=geometry.out_shape,
+        kernel_size=geometry.kernel_size,
+        _mirrored=False,
+    )
+
+
+def submanifold_map(
+    coords: ArrayLike,
+    shape: Triple,
+    kernel_size: PerAxis,
+    *,
+    dilation: PerAxis = 1,
+    on_overflow: OnOverflow = "warn",
+    implementation: Implementation = None,
+) -> KernelMap:
+    """The map of a centred convolution whose outputs are its inputs: rows stay as they are.
+
+    Args:
+      coords: integers `[N, 4]` as `(batch, z, y, x)`, in any order. A row that is negative or
+        outside `shape` is padding, and so is one that repeats an earlier row.
+      shape: the grid, `(Z, Y, X)`.
+      kernel_size: an odd int, or three.
+      dilation: an int or three.
+      on_overflow: "warn" reports repeated rows outside `jit` and under `checkify`.
+
+    >>> submanifold_map([[0, 0, 0, 0], [0, 0, 0, 1], [-1, -1, -1, -1]], (1, 1, 2), 3).valid.tolist()
+    [True, True, False]
+    """
+    op = "submanifold_map"
+    geometry = _geometry.submanifold(op, shape, kernel_size, dilation)
+    return _build(op, coords, geometry, None, on_overflow, implementation)
+
+
+def conv_map(
+    coords: ArrayLike,
+    shape: Triple,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    capacity: int,
+    on_overflow: OnOverflow = "warn",
+    implementation: Implementation = None,
+) -> KernelMap:
+    """The map of an ordinary convolution, with a row for every output cell that an input reaches.
+
+    Input `i` feeds output `o` through tap `t` where `i = o * stride - padding + t * dilation`.
+    The `capacity` new rows come in ascending order of their coords, with padding (-1) last. Those
+    that do not fit are counted in `dropped`, which `on_overflow="warn"` reports outside `jit` and
+    under `checkify`. Other arguments are as for `submanifold_map`, with kernels of any size.
+
+    >>> coords = [[0, 0, 0, 5], [0, 0, 0, 0], [0, 1, 1, 1]]
+    >>> down = conv_map(coords, (2, 2, 6), 2, stride=2, capacity=3)
+    >>> down.coords.tolist(), down.shape
+    ([[0, 0, 0, 0], [0, 0, 0, 2], [-1, -1, -1, -1]], (1, 1, 3))
+    """
+    op = "conv_map"
+    geometry = _geometry.strided(op, shape, kernel_size, stride, padding, dilation)
+    capacity = checks.static_int(op, "capacity", capacity)
+    return _build(op, coords, geometry, capacity, on_overflow, implementation)
+
+
+def transposed_map(
+    coords: ArrayLike,
+    shape: Triple,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    output_padding: PerAxis = 0,
+    capacity: int,
+    on_overflow: OnOverflow = "warn",
+    implementation: Implementation = None,
+) -> KernelMap:
+    """The map of a transposed convolution, which creates rows. See also `KernelMap.inverse`.
+
+    Input `i` feeds output `o = i * stride - padding + t * dilation` through tap `t`. An axis of
+    `n` cells grows to `(n - 1) * stride - 2 * padding + dilation * (kernel_size - 1) + 1 +
+    output_padding`. The rest is as for `conv_map`.
+
+    >>> up = transposed_map([[0, 0, 0, 1]], (1, 1, 2), (1, 1, 2), stride=(1, 1, 2), capacity=2)
+    >>> up.coords.tolist(), up.shape
+    ([[0, 0, 0, 2], [0, 0, 0, 3]], (1, 1, 4))
+    """
+    op = "transposed_map"
+    extra = _geometry.triple(op, "output_padding", output_padding, 0)
+    geometry = _geometry.strided(op, shape, kernel_size, stride, padding, dilation, extra)
+    capacity = checks.static_int(op, "capacity", capacity)
+    return _build(op, coords, geometry, capacity, on_overflow, implementation)

@@ -1,0 +1,96 @@
+"""Max and average pooling over a kernel map."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks, sharding
+from jax_ext._core.checks import Implementation
+from jax_ext._core.gradients import Differentiable
+from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext.sparse._maps import KernelMap, check_map
+from jax_ext.sparse._route import read_rows, to_row_order
+
+
+def _shapes(features: Any, order: Any, reduce: str, **_: Any) -> Shapes:
+    out = (len(order), features.shape[1])
+    saved = {"winners": (out, jnp.int32)} if reduce == "max" else {"counts": (out[:1], jnp.int32)}
+    return {"out": (out, features.dtype), **saved}
+
+
+def _mean(features: Array, table: Array) -> Arrays:
+    zeros = jnp.zeros((table.shape[1], features.shape[1]), features.dtype)
+    add = lambda total, rows: (total + read_rows(features, rows), None)
+    total, _ = jax.lax.scan(add, sharding.vary_like(zeros, features), table)
+    counts = (table >= 0).sum(0, jnp.int32)
+    return {"out": total / jnp.maximum(counts, 1)[:, None].astype(total.dtype), "counts": counts}
+
+
+def _max(features: Array, table: Array) -> Arrays:
+    def challenge(state: tuple[Array, Array], rows: Array) -> tuple[tuple[Array, Array], None]:
+        best, winners = state
+        values, rows = read_rows(jax.lax.stop_gradient(features), rows), rows[:, None]
+        tied = (values == best) | (jnp.isnan(values) & jnp.isnan(best))
+        better = jnp.where(tied, rows < winners, (values > best) | jnp.isnan(values))
+        wins = (rows >= 0) & (better | (winners < 0))
+        return (jnp.where(wins, values, best), jnp.where(wins, rows, winners)), None
+
+    nobody = jnp.full((table.shape[1], features.shape[1]), -1, jnp.int32)
+    nobody = sharding.vary_like(nobody, features)
+    (_, winners), _ = jax.lax.scan(challenge, (nobody.astype(features.dtype), nobody), table)
+    return {"out": jax.vmap(read_rows, 1, 1)(features, winners), "winners": winners}
+
+
+def _reference(features: Array, table: Array, order: Array, reduce: str, **_: Any) -> Arrays:
+    wide = features.astype(checks.accumulator(features.dtype))
+    results = (_max if reduce == "max" else _mean)(wide, table)
+    return {name: to_row_order(x, order) for name, x in results.items()}
+
+
+_SAVED = ("winners", "counts")
+_pool = Differentiable(
+    Kernel("sparse_pool", _shapes, _reference, optional=_SAVED), wrt=["features"], saved=_SAVED
+)
+
+
+def _run(
+    op: str, reduce: str, features: Any, kernel_map: KernelMap, implementation: Implementation
+) -> Array:
+    checks.implementation(op, implementation)
+    (features,) = checks.floats(op, features=features)
+    check_map(op, kernel_map, features)
+    operands = dict(features=features, **kernel_map._operands())
+    return _pool(operands, reduce=reduce, implementation=implementation)["out"]
+
+
+def max_pool(
+    features: ArrayLike, kernel_map: KernelMap, *, implementation: Implementation = None
+) -> Array:
+    """The largest of each output's active inputs: `[N, C] -> [M, C]`. A row with none is 0.
+
+    NaN wins. Among equal inputs the gradient goes to the first row, the same way on every run.
+
+    >>> from jax_ext.sparse import conv_map
+    >>> down = conv_map([[0, 0, 0, 0], [0, 1, 1, 1]], (2, 2, 2), 2, stride=2, capacity=2)
+    >>> max_pool(jnp.array([[-3.0], [-1.0]]), down).tolist()
+    [[-1.0], [0.0]]
+    """
+    return _run("max_pool", "max", features, kernel_map, implementation)
+
+
+def avg_pool(
+    features: ArrayLike, kernel_map: KernelMap, *, implementation: Implementation = None
+) -> Array:
+    """The mean of each output's active inputs: `[N, C] -> [M, C]`. A row with none is 0.
+
+    Sums accumulate in at least float32, and have the same bits on every run.
+
+    >>> from jax_ext.sparse import conv_map
+    >>> down = conv_map([[0, 0, 0, 0], [0, 1, 1, 1]], (2, 2, 2), 2, stride=2, capacity=2)
+    >>> avg_pool(jnp.array([[-3.0], [-1.0]]), down).tolist()
+    [[-2.0], [0.0]]
+    """
+    return _run("avg_pool", "mean", features, kernel_map, implementation)

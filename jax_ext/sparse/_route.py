@@ -1,0 +1,63 @@
+"""One direction of a kernel map, in the layout that the kernels read."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+GROUP_ROWS = 32  # kGroupRows in cuda/sparse/route.cuh
+MASK_BITS = 32
+BACK = "back_"  # prefixes the operands that hold the opposite direction
+
+
+class Route(NamedTuple):
+    """For each row to be written, the row to read through each tap.
+
+    Rows are listed in *places*. Any order gives the same results; the CUDA kernels choose one in
+    which neighbouring places use the same taps, so that a convolution can skip the others.
+    """
+
+    table: Array  # int32 [taps, places]: the row to read, or -1
+    order: Array  # int32 [places]: the row to write
+    masks: Array  # uint32 [groups of places, words]: a bit for each tap that the group uses
+
+    @classmethod
+    def named(cls, arrays: dict[str, Any], prefix: str = "") -> "Route | None":
+        """The route among a kernel's operands or results, if it is there."""
+        present = prefix + "table" in arrays
+        return cls(*(arrays[prefix + name] for name in cls._fields)) if present else None
+
+    @classmethod
+    def in_row_order(cls, table: Array) -> "Route":
+        taps, rows = table.shape
+        groups, words = -(-rows // GROUP_ROWS), -(-taps // MASK_BITS)
+        used = jnp.pad(table >= 0, [(0, words * MASK_BITS - taps), (0, groups * GROUP_ROWS - rows)])
+        used = used.reshape(words, MASK_BITS, groups, GROUP_ROWS).any(3).astype(jnp.uint32)
+        masks = (used << jnp.arange(MASK_BITS, dtype=jnp.uint32)[:, None]).sum(1, jnp.uint32)
+        return cls(table, jnp.arange(rows, dtype=jnp.int32), masks.T)
+
+
+def route_shapes(rows: int, taps: int, prefix: str = "") -> dict[str, Any]:
+    return {
+        prefix + "table": ((taps, rows), jnp.int32),
+        prefix + "order": ((rows,), jnp.int32),
+        prefix + "masks": ((-(-rows // GROUP_ROWS), -(-taps // MASK_BITS)), jnp.uint32),
+    }
+
+
+def route_operands(route: Route | None, back: Route | None) -> dict[str, Array]:
+    """Both directions by name. A submanifold map has no `back`: that is `route`, taps reversed."""
+    pairs = (("", route), (BACK, back))
+    return {p + name: x for p, r in pairs if r is not None for name, x in r._asdict().items()}
+
+
+def read_rows(x: Array, rows: Array) -> Array:
+    """`x[rows]`, with 0 for -1."""
+    if len(x) == 0:
+        return jnp.zeros((*rows.shape, *x.shape[1:]), x.dtype)
+    return x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def to_row_order(x: Array, order: Array) -> Array:
+    """From a value for each place to a value for each row."""
+    return jnp.zeros_like(x).at[order].set(x, unique_indices=True)

@@ -1,0 +1,118 @@
+"""Every kernel and tile size on ragged sizes and hostile coords, against NumPy."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_ext import sparse
+from tests.sparse import oracles
+from tests.sparse.oracles import Layer
+from tests.support import TOLERANCE, assert_close, precision_of
+
+pytestmark = [pytest.mark.gpu, pytest.mark.hostile]
+
+HUGE = 2**31 - 1
+SUBMANIFOLD = Layer("submanifold", (4, 7, 9), (3, 3, 3))
+WIDE = Layer("submanifold", (4, 7, 9), (3, 5, 5), dilation=(1, 1, 2))
+DOWN = Layer("conv", (5, 9, 11), (3, 3, 3), (2, 2, 2), (1, 1, 1), capacity=201)
+OVERFLOW = Layer("conv", (5, 9, 11), (2, 3, 4), (1, 3, 2), (0, 2, 1), (2, 1, 1), capacity=77)
+UP = Layer("transposed", (3, 4, 5), (2, 2, 3), (2, 2, 2), (0, 0, 1), capacity=333)
+VAST = Layer("conv", (HUGE,) * 3, (1, 3, 2), (1, 2, 1), (0, 1, 0), capacity=150)
+
+
+def check_conv(layer, coords, inputs, outputs, dtype, precision=None):
+    rng, expected = np.random.default_rng(0), layer.oracle(coords)
+    shapes = (len(coords), inputs), (*layer.kernel, inputs, outputs), (len(expected.valid), outputs)
+    features, weight, cotangent = (rng.normal(size=s).astype(jnp.dtype(dtype)) for s in shapes)
+    features[~expected.in_valid] = cotangent[~expected.valid] = np.nan
+
+    @jax.jit
+    def run(coords, features, weight, cotangent):
+        kernel_map = layer.ours(coords, "cuda")
+        conv = lambda *x: sparse.conv(*x, kernel_map, precision=precision, implementation="cuda")
+        out, pull = jax.vjp(conv, features, weight)
+        return oracles.public(kernel_map), out, pull(cotangent)
+
+    with precision_of(dtype):
+        found = run(coords, features, weight, cotangent)
+    gradients = oracles.conv_gradients(features, weight, expected, cotangent)
+    wanted = oracles.public(expected), oracles.conv(features, weight, expected), gradients
+    assert_close(
+        found, wanted, 1e-3 if (dtype, precision) == ("float32", None) else TOLERANCE[dtype]
+    )
+
+
+@pytest.mark.parametrize(
+    ("layer", "inputs", "outputs", "dtype", "precision"),
+    [
+        (SUBMANIFOLD, 1, 130, "float16", None),
+        (SUBMANIFOLD, 32, 64, "float16", None),
+        (WIDE, 5, 18, "bfloat16", None),
+        (DOWN, 136, 72, "bfloat16", None),
+        (OVERFLOW, 40, 33, "float16", None),
+        (UP, 3, 40, "float32", None),
+        (DOWN, 36, 64, "float32", None),
+        (OVERFLOW, 70, 68, "float32", None),
+        (WIDE, 7, 3, "float32", "highest"),
+        (DOWN, 35, 70, "float32", "highest"),
+        (UP, 2, 17, "float64", None),
+        (OVERFLOW, 66, 33, "float64", None),
+    ],
+)
+def test_conv(layer, inputs, outputs, dtype, precision):
+    coords = oracles.random_coords(np.random.default_rng(1), 171, layer.shape)
+    check_conv(layer, coords, inputs, outputs, dtype, precision)
+
+
+def test_keys_longer_than_64_bits():
+    coords = np.random.default_rng(2).choice([0, 1, 2, 2**30, HUGE - 2, HUGE - 1, HUGE], (191, 4))
+    check_conv(VAST, coords.astype(np.int32), 8, 8, "float16")
+
+
+def test_samples_of_a_vmap_overflow_apart():
+    rng = np.random.default_rng(3)
+    coords = np.stack([oracles.random_coords(rng, 67, OVERFLOW.shape) for _ in range(3)])
+    coords[1, 9:] = -1
+    found = jax.jit(jax.vmap(lambda c: oracles.public(OVERFLOW.ours(c, "cuda"))))(coords)
+    wanted = [oracles.public(OVERFLOW.oracle(c)) for c in coords]
+    assert_close(found, [np.stack(x) for x in zip(*wanted, strict=True)])
+
+
+@pytest.mark.parametrize(("layer", "channels"), [(WIDE, 3), (OVERFLOW, 8)])
+def test_pools(layer, channels):
+    rng = np.random.default_rng(4)
+    coords = oracles.random_coords(rng, 99, layer.shape)
+    features, expected = rng.normal(size=(99, channels)).astype(np.float32), layer.oracle(coords)
+    for pool, reduce in [(sparse.max_pool, np.max), (sparse.avg_pool, np.mean)]:
+
+        def run(coords, features, pool=pool):
+            kernel_map = layer.ours(coords, "cuda")
+            out, pull = jax.vjp(lambda x: pool(x, kernel_map, implementation="cuda"), features)
+            return out, pull(out)[0]
+
+        out, gradient = jax.device_get(jax.jit(run)(coords, features))
+        assert_close(out, oracles.pool(reduce, features, expected))
+        # Both pools are homogeneous of degree one.
+        assert np.vdot(gradient, features) == pytest.approx(np.vdot(out, out), rel=1e-4)
+
+
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_a_corrupt_table_reads_nothing_outside(precision):
+    coords = oracles.random_coords(np.random.default_rng(5), 70, SUBMANIFOLD.shape)
+    kernel_map = SUBMANIFOLD.ours(coords, "cuda")
+    route = kernel_map._route
+    table = np.random.default_rng(6).choice([70, HUGE, -2, -HUGE], route.table.shape)
+    masks = np.full(route.masks.shape, 2**32 - 1, np.uint32)
+    route = route._replace(table=jnp.asarray(table, jnp.int32), masks=jnp.asarray(masks))
+    corrupt = dataclasses.replace(kernel_map, _route=route)
+
+    def run(features, weight):
+        conv = lambda *x: sparse.conv(*x, corrupt, precision=precision, implementation="cuda")
+        out, pull = jax.vjp(conv, features, weight)
+        return out, *pull(features), sparse.max_pool(features, corrupt, implementation="cuda")
+
+    for result in jax.jit(run)(np.ones((70, 4), "f"), np.ones((3, 3, 3, 4, 4), "f")):
+        assert not np.asarray(result).any()

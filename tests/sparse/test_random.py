@@ -1,0 +1,124 @@
+"""The kernels against the reference, on shapes, dtypes and geometries drawn from a seed."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_ext import sparse
+from tests.sparse import oracles
+from tests.support import FLOATS, TOLERANCE, assert_paths_agree, precision_of
+
+pytestmark = pytest.mark.gpu
+
+KINDS = ["submanifold", "conv", "transposed"]
+CHANNELS = [1, 3, 8, 16, 23, 32, 48, 64, 100, 128, 200]
+
+
+def normal(rng, dtype, *shape):
+    return rng.normal(size=shape).astype(jnp.dtype(dtype))
+
+
+def with_gradients(fn, *args):
+    out, pull = jax.vjp(fn, *args)
+    return out, pull(jnp.sin(jnp.arange(out.size)).reshape(out.shape).astype(out.dtype))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_conv(kind, seed):
+    rng = np.random.default_rng([seed, KINDS.index(kind)])
+    layer, rows = oracles.random_layer(rng, kind, rng.choice([3, 5])), rng.integers(1, 700)
+    dtype, precision = rng.choice(FLOATS), rng.choice([None, "highest"])
+    (inputs, outputs), inverse = rng.choice(CHANNELS, 2), rng.random() < 0.3
+    sources = layer.capacity if inverse and kind != "submanifold" else rows
+
+    def run(coords, features, weight, bias, implementation):
+        kernel_map = layer.ours(coords, implementation)
+        kernel_map = kernel_map.inverse() if inverse else kernel_map
+        exact = precision if implementation == "cuda" else "highest"
+        options = dict(precision=exact, implementation=implementation)
+        conv = lambda x, w, b: sparse.conv(x, w, kernel_map, bias=b, **options)
+        return oracles.public(kernel_map), with_gradients(conv, features, weight, bias)
+
+    def draw():
+        shapes = (sources, inputs), (*layer.kernel, inputs, outputs), (outputs,)
+        return oracles.random_coords(rng, rows, layer.shape), *(
+            normal(rng, dtype, *s) for s in shapes
+        )
+
+    tf32 = dtype == "float32" and precision is None
+    with precision_of(dtype):
+        assert_paths_agree(run, draw, 2e-3 if tf32 else TOLERANCE[dtype], floor=1)
+
+
+def test_conv_under_vmap(seed):
+    rng = np.random.default_rng(seed)
+    layer, dtype = oracles.random_layer(rng, rng.choice(KINDS)), rng.choice(FLOATS[:2])
+    rows, samples, (inputs, outputs) = (
+        rng.integers(1, 300),
+        rng.integers(2, 6),
+        rng.choice(CHANNELS, 2),
+    )
+
+    def run(coords, features, weights, implementation):
+        def one(coords, features, weight):
+            kernel_map = layer.ours(coords, implementation)
+            return sparse.conv(features, weight, kernel_map, implementation=implementation)
+
+        every = jax.vmap(jax.vmap(one, (0, 0, None)), (None, 0, 0))
+        return with_gradients(lambda *x: every(coords, *x), features, weights)
+
+    def draw():
+        coords = np.stack([oracles.random_coords(rng, rows, layer.shape) for _ in range(samples)])
+        shapes = (2, samples, rows, inputs), (2, *layer.kernel, inputs, outputs)
+        return coords, *(normal(rng, dtype, *s) for s in shapes)
+
+    assert_paths_agree(run, draw, TOLERANCE[dtype], floor=1)
+
+
+def test_pools(seed):
+    rng = np.random.default_rng(seed)
+    layer, rows = oracles.random_layer(rng, rng.choice(KINDS), 4), rng.integers(1, 700)
+    dtype, channels = rng.choice(FLOATS), rng.choice(CHANNELS)
+    pool = (sparse.max_pool, sparse.avg_pool)[seed % 2]
+
+    def run(coords, features, implementation):
+        kernel_map = layer.ours(coords, implementation)
+        return with_gradients(
+            lambda x: pool(x, kernel_map, implementation=implementation), features
+        )
+
+    draw = lambda: (
+        oracles.random_coords(rng, rows, layer.shape),
+        normal(rng, dtype, rows, channels),
+    )
+    with precision_of(dtype):
+        assert_paths_agree(run, draw, TOLERANCE[dtype])
+
+
+def test_voxelize_to_dense_and_back(seed):
+    rng = np.random.default_rng(seed)
+    count, capacity = rng.integers(1, 3000), rng.integers(1, 900)
+    shape, dtype, channels = tuple(rng.integers(1, 12, 3)), rng.choice(FLOATS), rng.choice(CHANNELS)
+    grid = dict(
+        lower=-4, voxel_size=(1, 0.5, 2), shape=shape, reduce=rng.choice(["mean", "sum", "max"])
+    )
+
+    def run(points, features, batch, implementation):
+        path = dict(implementation=implementation)
+
+        def densely(features):
+            voxels = sparse.voxelize(
+                points, features, batch=batch, capacity=capacity, **grid, **path
+            )
+            return sparse.to_dense(voxels.features, voxels.coords, shape, 3, **path)
+
+        dense, gradients = with_gradients(densely, features)
+        return dense, gradients, sparse.from_dense(dense, capacity=capacity, **path)
+
+    def draw():
+        points = 3 * normal(rng, "float32", count, 3)
+        return points, normal(rng, dtype, count, channels), rng.integers(-1, 3, count)
+
+    with precision_of(dtype):
+        assert_paths_agree(run, draw, TOLERANCE[dtype])
