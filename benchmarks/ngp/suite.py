@@ -18,6 +18,7 @@ from jax_ext.examples._views import BOUND
 
 CONFIG = nerf.Config(steps=1024)
 MOST_STEPS = math.ceil(2 * BOUND * math.sqrt(3) / CONFIG.step_size)  # along the box's diagonal
+RESOLUTIONS = tuple(round(16 * 128 ** (level / 15)) for level in range(16))  # the paper's
 HASH_FORMS = (plain_jax.hash_by_level, plain_jax.hash_by_corner)
 STEPS_PER_CALL = 16  # in one loop, which updates the state in place as the example does
 
@@ -40,11 +41,11 @@ def run(report):
 
 def hash_encode(report):
     """Value and table gradient at uniformly random points, which share no cells."""
-    shape = (len(CONFIG.resolutions), 2**19, 2)
+    shape = (len(RESOLUTIONS), 2**19, 2)
     table = jax.random.normal(jax.random.key(0), shape)
 
     def timed(encode, table, points, **options):
-        encode = functools.partial(encode, resolutions=CONFIG.resolutions, **options)
+        encode = functools.partial(encode, resolutions=RESOLUTIONS, **options)
         return Jax(with_grad(encode, 1), table, points)
 
     for name, count, dtype, options in [

@@ -1,4 +1,8 @@
 // The multiresolution hash encoding, or its partial derivatives along the axes of the position.
+//
+// Two neighbouring lanes share a point and a level, and take the cell's low and high side in x. The
+// hash leaves x unscrambled, so their rows mostly lie in one 32-byte sector, and the memory system
+// sees one request for the two.
 #include "rays/hash_grid.cuh"
 
 namespace jax_ext {
@@ -12,31 +16,44 @@ constexpr int kGroupWidth = 8;  // columns of the encoding: one sector in float3
 template <typename T, int D, int V, bool kDifferentiated>
 __global__ void __launch_bounds__(kThreads)
     interpolate(const __grid_constant__ Layout layout, const T* __restrict__ table,
-                const Acc<T>* __restrict__ positions, Acc<T>* __restrict__ encoded) {
+                Points<Acc<T>, D> points, Acc<T>* __restrict__ encoded) {
   using P = Acc<T>;
-  constexpr int kCorners = Cell<P, D>::kCorners;
-  const Slot<V> slot(layout);
+  constexpr int kCorners = 1 << (D - 1);  // on this thread's side in x
+  const int side = threadIdx.x & 1, pairs = kThreads / 2 >> layout.group_bits;
+  const Slot<V> slot(layout, threadIdx.x >> 1);
   const int terms = kDifferentiated ? layout.terms : 1;
   table += slot.table_offset;
-  for (int turn = 0; turn < layout.points_per_thread; ++turn) {
-    const int64_t own = slot.block_point + turn * layout.pairs_per_slot() + slot.pair;
-    const bool active = slot.exists && own < layout.points;
-    const int64_t point = slot.batch_point + (active ? own : 0);
-    const Cell<P, D> cell(positions + point * D, slot.resolution);
+  encoded += slot.table * points.count * terms * layout.width();
+  for (int turn = 0; turn < kPointsPerThread; ++turn) {
+    const unsigned place =
+        slot.first_point + turn * pairs + (threadIdx.x >> (1 + layout.group_bits));
+    const bool active = slot.exists && place < points.count;
+    const Point<P, D> point = points.at(slot.table, active ? place : 0);
+    const Cell<P, D> cell(point.position, slot.resolution);
 
     Vec<T, V> corners[kCorners] = {};
     if (active) {
 #pragma unroll
       for (int c = 0; c < kCorners; ++c) {
-        const int64_t row = cell.row(layout, slot.resolution, slot.side, c);
+        unsigned parts[D];
+#pragma unroll
+        for (int axis = 0; axis < D; ++axis) {
+          parts[axis] = slot.part(axis, cell.low[axis] + ((2 * c + side) >> axis & 1));
+        }
+        const int64_t row = slot.row(layout, parts);
         corners[c] = load_vec<V>(table + row * layout.features);
       }
     }
     for (int term = 0; term < terms; ++term) {
+      const int derivative = kDifferentiated ? layout.derivatives[term] : 0;
       Vec<P, V> sum = {};
 #pragma unroll
       for (int c = 0; c < kCorners; ++c) {
-        const P weight = cell.weight(kDifferentiated ? layout.derivatives[term] : 0, slot.side, c);
+        P weight = 1;
+#pragma unroll
+        for (int axis = 0; axis < D; ++axis) {
+          weight *= cell.factor(derivative, axis, (2 * c + side) >> axis & 1);
+        }
 #pragma unroll
         for (int f = 0; f < V; ++f) sum[f] += weight * static_cast<P>(corners[c][f]);
       }
@@ -45,8 +62,9 @@ __global__ void __launch_bounds__(kThreads)
         sum[f] += __shfl_xor_sync(kFullMask, sum[f], 1);
         if (!cell.is_number) sum[f] = 0;
       }
-      if (active && slot.side == 0) {
-        store_vec(encoded + (point * terms + term) * layout.width() + slot.column, sum);
+      if (active && side == 0) {
+        store_vec(encoded + (int64_t{point.index} * terms + term) * layout.width() + slot.column,
+                  sum);
       }
     }
   }
@@ -56,13 +74,15 @@ void hash_encode(Call& call) {
   const Tensor table = call.input("table"), positions = call.input("positions");
   dispatch_float(table.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    dispatch_shape(positions.dim(-1), table.dim(-1), [&](auto d, auto v) {
+    dispatch_shape<4>(positions.dim(-1), table.dim(-1), [&](auto d, auto v) {
       constexpr int D = decltype(d)::value, V = decltype(v)::value;
+      const int group_bits =
+          bits_for(std::min<int>(kGroupWidth, table.dim(-3) * table.dim(-1)) / V) - 1;
       const Layout layout =
-          make_layout(call, table, V, tune("HFG", kGroupWidth), tune("HFP", kPointsPerThread));
+          make_layout(call, table, V, group_bits, (kThreads / 2 >> group_bits) * kPointsPerThread);
       launch(layout.derivatives[0] ? interpolate<T, D, V, true> : interpolate<T, D, V, false>,
-             grid_for(layout, call.batch()), call.stream, layout, table.as<T>(),
-             positions.as<Acc<T>>(), call.output("encoded").as<Acc<T>>());
+             {layout.blocks(call.batch()), kThreads}, call.stream, layout, table.as<T>(),
+             prepare_points<Acc<T>, D>(call), call.output("encoded").as<Acc<T>>());
     });
   });
 }

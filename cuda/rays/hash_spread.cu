@@ -1,76 +1,217 @@
 // The transpose of the hash encoding: each point adds to the corners of its cells.
-#include "common/sort.h"
+//
+// L2 adds to about one sector in two clocks for each of its slices, and that rate bounds the
+// kernel. So a warp, which is a whole block here, first sums what its points give to the same
+// vertex. Every cell has one corner of each parity, and each lane takes one parity of one slot. No
+// two lanes then ever meet at a vertex, and their sums in shared memory need no atomics.
+#include "common/intrinsics.cuh"
 #include "rays/hash_grid.cuh"
+#include "rays/hash_sums.cuh"
 
 namespace jax_ext {
 namespace {
 
 using namespace hash_grid;
 
-constexpr int kPointsPerThread = 8;
-constexpr int kGroupWidth = 8;
+constexpr int kPointsPerWarp = 256;
+constexpr int kChunk = 64;           // points whose sums are held together
+constexpr float kCellsPerPoint = 3;  // beyond which a chunk's points share too few vertices
 
-template <typename P>
-struct FloatSums {
-  P* table;
+struct Tune {
+  int chunk;
+  float most;
+  int prefetch;
+};  // TUNE
 
-  template <int V>
-  __device__ void add(int64_t at, const Vec<P, V>& terms) const {
-#if __CUDA_ARCH__ >= 900
-    if constexpr (std::is_same_v<P, float> && V > 1) {
-      using Wide = std::conditional_t<V == 2, float2, float4>;
-      atomicAdd(reinterpret_cast<Wide*>(table + at), reinterpret_cast<const Wide&>(terms));
-      return;
-    }
-#endif
-#pragma unroll
-    for (int f = 0; f < V; ++f) atomicAdd(table + at + f, terms[f]);
-  }
+// What one point gives to one slot, for a vertex of either parity along each axis.
+template <typename P, int D, int V>
+struct Share {
+  struct alignas(2 * sizeof(P)) Side {
+    unsigned part;
+    P factor;
+  };
+  Side sides[D][2];
+  Vec<P, V> values;
+  unsigned entries;     // two bits for each axis; those of odd vertices are a byte higher
+  unsigned padding[3];  // keeps the slots in different banks
 };
 
-// Sums that do not depend on the order of their terms. A first pass finds each entry's largest
-// term, and a second adds the terms as 64-bit integers, in a unit that follows from it.
-template <typename P>
-struct FixedPointSums {
-  using Bits = std::conditional_t<sizeof(P) == 4, unsigned, unsigned long long>;
-  static constexpr unsigned long long kPlusInfinity = 1, kMinusInfinity = 2, kNotANumber = 3;
+// Each lane's sums for the vertices of its parity, in a window 8 vertices wide that wraps around.
+// A vertex that finds its entry taken sends the other's sum on to the table.
+template <typename P, int V, typename Sums>
+class Window {
+ public:
+  static constexpr int kLine = 4;  // entries along x
+  static constexpr unsigned kFree = ~0u;
 
-  P* largest;
-  unsigned long long* sums;  // null in the first pass
-  int precision;             // bits below the largest term's leading one
+  static size_t shared_bytes(int entries) {
+    return entries * kWarpSize * (sizeof(Vec<P, V>) + sizeof(unsigned));
+  }
 
-  __device__ int shift(P bound) const { return precision - ilogb(bound); }
+  __device__ Window(int entries, Sums table, int64_t table_offset, int features)
+      : sums_(dynamic_shared<Vec<P, V>>()),
+        rows_(reinterpret_cast<unsigned*>(sums_ + entries * kWarpSize)),
+        table_(table),
+        table_offset_(table_offset),
+        features_(features) {
+    for (int entry = 0; entry < entries; ++entry) rows_[entry * kWarpSize + lane_id()] = kFree;
+    __syncwarp();
+  }
 
-  template <int V>
-  __device__ void add(int64_t at, const Vec<P, V>& terms) const {
+  __device__ void add(unsigned entry, unsigned row, P weight, const Vec<P, V>& values) const {
+    const int at = place(entry, lane_id());
+    const unsigned held = rows_[at];
+    Vec<P, V> sum = sums_[at];
+    if (held != row && held != kFree) table_.add(table_offset_ + int64_t{held} * features_, sum);
 #pragma unroll
-    for (int f = 0; f < V; ++f) {
-      if (terms[f] != 0) add(at + f, terms[f]);
-    }
+    for (int f = 0; f < V; ++f) sum[f] = fma(weight, values[f], held == row ? sum[f] : P(0));
+    rows_[at] = row, sums_[at] = sum;
   }
 
-  __device__ void add(int64_t at, P term) const {
-    if (!sums) {
-      // Without their signs, floats order like their bits, with NaN above infinity.
-      Bits bits;
-      memcpy(&bits, &term, sizeof bits);
-      atomicMax(reinterpret_cast<Bits*>(largest + at), bits << 1 >> 1);
-    } else if (isfinite(largest[at])) {
-      atomicAdd(sums + at,
-                static_cast<unsigned long long>(llrint(ldexp(term, shift(largest[at])))));
-    } else if (!isfinite(term)) {
-      atomicOr(sums + at, term > 0 ? kPlusInfinity : term < 0 ? kMinusInfinity : kNotANumber);
+  // Eight lanes send a line along x together, so that its sectors are added to only once.
+  __device__ void empty(int entries) const {
+    __syncwarp();
+    for (int turn = 0; turn < kLine; ++turn) {
+      const int owner = (lane_id() & ~6) | turn << 1;
+      const int64_t offset = __shfl_sync(kFullMask, table_offset_, owner);
+#pragma unroll 4
+      for (int line = 0; line < entries; line += kLine) {
+        const int at = place(line + lane_id() / 2 % kLine, owner);
+        const unsigned row = rows_[at];
+        const Vec<P, V> sum = sums_[at];
+        rows_[at] = kFree;
+        if (row != kFree) table_.add(offset + int64_t{row} * features_, sum);
+      }
     }
+    __syncwarp();
   }
 
-  __device__ P total(int64_t at) const {
-    const P bound = largest[at];
-    if (bound == 0) return 0;
-    if (isfinite(bound))
-      return ldexp(static_cast<P>(static_cast<long long>(sums[at])), -shift(bound));
-    return sums[at] == kPlusInfinity ? bound : sums[at] == kMinusInfinity ? -bound : P(NAN);
+ private:
+  // Free of bank conflicts both for a lane's own entries and for a line.
+  __device__ static int place(unsigned entry, int lane) {
+    return entry * kWarpSize + (lane ^ entry % kLine << 1);
   }
+
+  Vec<P, V>* sums_;
+  unsigned* rows_;
+  Sums table_;
+  int64_t table_offset_;
+  int features_;
 };
+
+// A narrow window holds just the last cell, which serves where samples follow one another on a ray.
+template <typename P, int D>
+__host__ __device__ int window_entries(const Points<P, D>& points) {
+  return points.sorted ? 1 << 2 * D : 4;
+}
+
+// Whether these points are close enough together for a wide window to pay at this resolution.
+template <typename P, int D, int V>
+__device__ bool crowded(const Slot<V>& slot, const Points<P, D>& points, unsigned first,
+                        unsigned end, float most) {
+  if (!points.sorted || !slot.exists) return false;
+  const int bins = points.at(slot.table, end - 1).bin() - points.at(slot.table, first).bin();
+  float cells = (bins + 1.0f) / (1 << kBinBits);
+  for (int axis = 0; axis < D; ++axis) cells *= slot.resolution;
+  return cells < most * (end - first);
+}
+
+template <typename P, int D, int V>
+__device__ Share<P, D, V> share_of(const Slot<V>& slot, const Point<P, D>& point, int derivative,
+                                   const Vec<P, V>& values) {
+  const Cell<P, D> cell(point.position, slot.resolution);
+  Share<P, D, V> share = {};
+#pragma unroll
+  for (int i = 0; i < 2 * D; ++i) {
+    const int axis = i / 2, parity = i % 2;
+    const unsigned high = (cell.low[axis] ^ parity) & 1, vertex = cell.low[axis] + high;
+    share.sides[axis][parity] = {slot.part(axis, vertex), cell.factor(derivative, axis, high)};
+    share.entries |= (vertex / 2 % 4) << (2 * axis + 8 * parity);
+  }
+  if (cell.is_number) share.values = values;
+  return share;
+}
+
+// The lanes of a slot each work out the share of one point, and then all add each of those shares.
+template <typename P, int D, int V, typename Sums>
+__global__ void __launch_bounds__(kWarpSize)
+    spread(const __grid_constant__ Layout layout, Points<P, D> points,
+           const P* __restrict__ encoded, Sums sums, Tune tune) {
+  constexpr int kCorners = 1 << D, kSlots = kWarpSize / kCorners;
+  __shared__ Share<P, D, V> shares[kCorners][kSlots];
+  const int parities = lane_id() % kCorners, which = lane_id() / kCorners;
+  const Slot<V> slot(layout, which);
+  if (!__any_sync(kFullMask, slot.exists)) return;
+  const Window<P, V, Sums> window(window_entries(points), sums, slot.table_offset, layout.features);
+  unsigned selector = 0;  // of this lane's bits in `Share::entries`
+#pragma unroll
+  for (int axis = 0; axis < D; ++axis) selector |= 3 << (2 * axis + 8 * (parities >> axis & 1));
+
+  // An item is one term of one point.
+  const unsigned count = min(unsigned(layout.points_per_block), points.count - slot.first_point);
+  const unsigned terms = layout.terms, items = count * terms;
+  const auto point_of = [&](unsigned item) {
+    return points.at(slot.table,
+                     slot.first_point + min(terms == 1 ? item : item / terms, count - 1));
+  };
+  const auto term_of = [&](unsigned item) { return terms == 1 ? 0 : item % terms; };
+  encoded += slot.table * points.count * terms * layout.width() + slot.column;
+  const auto values_of = [&](unsigned item, const Point<P, D>& point) {
+    const P* from = encoded + (int64_t{point.index} * terms + term_of(item)) * layout.width();
+    return slot.exists && item < items ? load_vec<V>(from) : Vec<P, V>{};
+  };
+  if (tune.prefetch) {
+    const P* columns =
+        reinterpret_cast<const P*>(__shfl_sync(kFullMask, reinterpret_cast<uintptr_t>(encoded), 0));
+#pragma unroll 8
+    for (unsigned item = lane_id(); item < items; item += kWarpSize) {
+      prefetch(columns + (int64_t{point_of(item).index} * terms + term_of(item)) * layout.width());
+    }
+  }
+
+  // Loads run ahead of their use: points by two turns, and their values by one.
+  Point<P, D> point = point_of(parities), next = point_of(parities + kCorners);
+  Vec<P, V> values = values_of(parities, point);
+  for (unsigned first = 0; first < count; first += tune.chunk) {
+    const unsigned end = min(first + tune.chunk, count);
+    const bool wide =
+        crowded(slot, points, slot.first_point + first, slot.first_point + end, tune.most);
+    const unsigned mask = wide ? selector : 0;
+    for (unsigned turn = first * terms; turn < end * terms; turn += kCorners) {
+      const unsigned item = turn + parities;
+      __syncwarp();
+      shares[parities][which] = share_of(slot, point, layout.derivatives[term_of(item)], values);
+      __syncwarp();
+      point = next;
+      values = values_of(item + kCorners, point);
+      next = point_of(item + 2 * kCorners);
+
+      unsigned rows[kCorners], entries[kCorners];
+      P weights[kCorners];
+      Vec<P, V> given[kCorners];
+#pragma unroll
+      for (int i = 0; i < kCorners; ++i) {
+        const Share<P, D, V>& share = shares[i][which];
+        unsigned parts[D];
+#pragma unroll
+        for (int axis = 0; axis < D; ++axis) {
+          const auto side = share.sides[axis][parities >> axis & 1];
+          parts[axis] = side.part;
+          weights[i] = axis ? weights[i] * side.factor : side.factor;
+        }
+        rows[i] = slot.row(layout, parts), given[i] = share.values;
+        entries[i] = ((share.entries & mask) | (share.entries & mask) >> 8) & 0xff;
+      }
+#pragma unroll
+      for (int i = 0; i < kCorners; ++i) {
+        // Padding and hidden samples have no gradient.
+        if (given[i][0] != 0 || given[i][V - 1] != 0)
+          window.add(entries[i], rows[i], weights[i], given[i]);
+      }
+    }
+    window.empty(__any_sync(kFullMask, wide) ? window_entries(points) : window.kLine);
+  }
+}
 
 template <typename P>
 __global__ void to_floats(FixedPointSums<P> sums, int64_t count) {
@@ -78,83 +219,33 @@ __global__ void to_floats(FixedPointSums<P> sums, int64_t count) {
   if (at < count) sums.largest[at] = sums.total(at);
 }
 
-// A thread takes consecutive points, and sums in registers for as long as they stay in one cell, as
-// the samples of a ray do at the coarse levels.
-template <typename P, int D, int V, bool kDifferentiated, typename Sums>
-__global__ void __launch_bounds__(kThreads)
-    spread(const __grid_constant__ Layout layout, const P* __restrict__ positions,
-           const P* __restrict__ encoded, Sums sums) {
-  constexpr int kCorners = Cell<P, D>::kCorners;
-  const Slot<V> slot(layout);
-  if (!slot.exists) return;
-  const int terms = kDifferentiated ? layout.terms : 1;
-  const int64_t first = slot.block_point + slot.pair * layout.points_per_thread;
-  const int64_t end = min(first + layout.points_per_thread, layout.points);
-
-  Cell<P, D> held = {};
-  Vec<P, V> corners[kCorners] = {};
-  bool holding = false;
-  const auto flush = [&] {
-#pragma unroll
-    for (int c = 0; c < kCorners; ++c) {
-      const int64_t row = held.row(layout, slot.resolution, slot.side, c);
-      sums.add(slot.table_offset + row * layout.features, corners[c]);
-      corners[c] = {};
-    }
-    holding = false;
-  };
-
-  for (int64_t point = slot.batch_point + first; point < slot.batch_point + end; ++point) {
-    const Cell<P, D> cell(positions + point * D, slot.resolution);
-    if (holding && !cell.same_as(held)) flush();
-    held = cell;
-    for (int term = 0; term < terms; ++term) {
-      const auto values =
-          load_vec<V>(encoded + (point * terms + term) * layout.width() + slot.column);
-      // Padding and hidden samples have no gradient, and all padding is in one cell.
-      bool any = false;
-#pragma unroll
-      for (int f = 0; f < V; ++f) any |= values[f] != 0;
-      if (!any || !cell.is_number) continue;
-      holding = true;
-#pragma unroll
-      for (int c = 0; c < kCorners; ++c) {
-        const P weight = cell.weight(kDifferentiated ? layout.derivatives[term] : 0, slot.side, c);
-#pragma unroll
-        for (int f = 0; f < V; ++f) corners[c][f] += weight * values[f];
-      }
-    }
-  }
-  if (holding) flush();
-}
-
 template <typename P, int D, int V>
 void spread_into(const Tensor& table, Call& call) {
-  const Layout layout =
-      make_layout(call, table, V, tune("HBG", kGroupWidth), tune("HBP", kPointsPerThread));
-  const auto run = [&](auto kernel, auto sums) {
-    launch(kernel, grid_for(layout, call.batch()), call.stream, layout,
-           call.input("positions").as<P>(), call.input("encoded").as<P>(), sums);
+  const Layout layout = make_layout(call, table, V, 5 - D, tune("HP", kPointsPerWarp));
+  const Points<P, D> points = prepare_points<P, D>(call);
+  const auto add_to = [&](auto sums) {
+    using Sums = decltype(sums);
+    const size_t shared = Window<P, V, Sums>::shared_bytes(window_entries(points));
+    launch(spread<P, D, V, Sums>, {layout.blocks(call.batch()), kWarpSize, shared}, call.stream,
+           layout, points, call.input("encoded").as<P>(), sums,
+           Tune{tune("HC", kChunk), tune("HK", 30) / 10.f, tune("HF", 1)});
   };
   fill_bytes(table.data, 0, table.bytes(), call.stream);
-  if (!call.flag("deterministic")) {
-    using Sums = FloatSums<P>;
-    return run(layout.derivatives[0] ? spread<P, D, V, true, Sums> : spread<P, D, V, false, Sums>,
-               Sums{table.as<P>()});
-  }
+  if (call.text("strategy") != "fixed point") return add_to(AtomicSums<P>{table.as<P>()});
+
   // Every corner of every point may land on one entry.
-  FixedPointSums<P> sums = {table.as<P>(), nullptr, 61 - bits_for(layout.points << D)};
-  run(spread<P, D, V, true, FixedPointSums<P>>, sums);
+  FixedPointSums<P> sums = {table.as<P>(), nullptr, 61 - bits_for(call.rows() << D)};
+  add_to(sums);
   sums.sums = call.workspace.take<unsigned long long>(table.size());
   fill_bytes(sums.sums, 0, table.size() * sizeof(*sums.sums), call.stream);
-  run(spread<P, D, V, true, FixedPointSums<P>>, sums);
+  add_to(sums);
   launch(to_floats<P>, {blocks_for(table.size(), kThreads), kThreads}, call.stream, sums,
          table.size());
 }
 
 void hash_spread(Call& call) {
   const Tensor table = call.output("table");
-  dispatch_shape(call.input("positions").dim(-1), table.dim(-1), [&](auto d, auto v) {
+  dispatch_shape<2>(call.input("positions").dim(-1), table.dim(-1), [&](auto d, auto v) {
     constexpr int D = decltype(d)::value, V = decltype(v)::value;
     table.dtype == DType::kF64 ? spread_into<double, D, V>(table, call)
                                : spread_into<float, D, V>(table, call);

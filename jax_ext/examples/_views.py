@@ -34,10 +34,10 @@ class Views(NamedTuple):
 
     def draw(self, key: Array, count: int) -> tuple[Array, Array, Array]:
         """The origins, directions and RGBA of random pixels."""
-        view_key, pixel_key = jax.random.split(key)
-        view = jax.random.randint(view_key, (count,), 0, len(self.sizes))
+        draws = (jax.random.bits(key, (2, count), np.uint32) >> 1).astype(np.int32)
+        view = draws[0] % len(self.sizes)
         height, width = self.sizes[view].T
-        pixel = jax.random.randint(pixel_key, (count,), 0, height * width)
+        pixel = draws[1] % (height * width)
         rays = pixel_rays(self.poses[view], self.lenses[view], *jnp.divmod(pixel, width))
         return *rays, self.pixels[self.offsets[view] + pixel] / np.float32(255)
 

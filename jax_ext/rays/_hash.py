@@ -22,7 +22,8 @@ from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext._core.signature import Signature
 from jax_ext.rays import _hash_reference
 
-_MOST_LEVELS = 256  # as in cuda/rays/hash_grid.cuh
+_MOST_LEVELS, _BINS = 256, 2**18  # as in cuda/rays/hash_*
+_FEWEST_TO_SORT = 2**17
 _MOST_RESOLUTION = 2**24
 
 
@@ -36,17 +37,42 @@ def _table_shape(encoded: Any, resolutions: tuple[int, ...], rows: int, **_: Any
     return dict(table=((levels, rows, encoded.shape[-1] // levels), encoded.dtype))
 
 
-def _fixed_point_bytes(batch: int, encoded: Any, rows: int, deterministic: bool, **_: Any) -> int:
-    return workspace.pieces(8 * batch * rows * encoded.shape[-1]) if deterministic else 0
+def _order(batch: int, positions: Any, table_size: int) -> str:
+    """Whether sorting the points repays its cost, and fits the kernels' 32-bit numbering."""
+    fits = batch * max(len(positions), _BINS) <= checks.INT32_MAX and batch * table_size < 2**33
+    return "sorted" if fits and len(positions) >= _FEWEST_TO_SORT else "given"
 
 
-_encode = Kernel("hash_encode", _encoded_shape, _hash_reference.encode, tables=["table"])
+def _encode_strategy(batch: int, positions: Any, table: Any, **_: Any) -> str:
+    return _order(batch, positions, table.size)
+
+
+def _spread_strategy(
+    batch: int, positions: Any, encoded: Any, rows: int, deterministic: bool, **_: Any
+) -> str:
+    return "fixed point" if deterministic else _order(batch, positions, rows * encoded.shape[-1])
+
+
+def _workspace(
+    batch: int, strategy: str, positions: Any, rows: int, encoded: Any = None, **_: Any
+) -> int:
+    if strategy == "fixed point":
+        return workspace.pieces(8 * batch * rows * encoded.shape[-1])
+    if strategy == "given":
+        return 0
+    points, bins = batch * len(positions), batch * _BINS
+    copies = 4 * positions.dtype.itemsize * points
+    return workspace.pieces(copies, 4 * points, 4 * bins, workspace.scan_bytes(bins))
+
+
+_RULES: dict[str, Any] = dict(
+    tables=["table"], workspace=_workspace, indexed=lambda positions, **_: len(positions)
+)
+_encode = Kernel(
+    "hash_encode", _encoded_shape, _hash_reference.encode, strategy=_encode_strategy, **_RULES
+)
 _spread = Kernel(
-    "hash_spread",
-    _table_shape,
-    _hash_reference.spread,
-    tables=["table"],
-    workspace=_fixed_point_bytes,
+    "hash_spread", _table_shape, _hash_reference.spread, strategy=_spread_strategy, **_RULES
 )
 
 

@@ -6,7 +6,7 @@ note, with a bit for each step, at the place of its first sample. The samples th
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,16 +57,22 @@ def _occupied(mask: Array, point: list[Array]) -> Array:
     return mask.ravel().at[cell].get(mode="clip", wrap_negative_indices=False)
 
 
-def _notes(mask: Array, capacity: int, course: Arrays) -> tuple[Array, Array]:
-    """Each ray's full count, and `[capacity, 3]` notes: ray, first step, and bits of a run."""
+class _Found(NamedTuple):
+    runs: Array  # how many have been tested
+    stored: Array
+    dropped: Array
+    counts: Array  # [R, 2]: each ray's samples that were stored, and that were dropped
+    notes: Array  # [capacity, 3]: a run's ray, first step and bits
+
+
+def _test_steps(mask: Array, capacity: int, course: Arrays) -> _Found:
     steps = course["steps"]
     runs = -(-steps // RUN)
     ends = jnp.cumsum(runs, dtype=np.int32)
     block, lanes = min(_RUNS_PER_RAY * len(steps), _MOST_RUNS), np.arange(RUN, dtype=np.int32)
 
-    def test_block(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        done, stored, counts, notes = state
-        run = done + jnp.arange(block, dtype=np.int32)
+    def test_block(so_far: _Found) -> _Found:
+        run = so_far.runs + jnp.arange(block, dtype=np.int32)
         ray = jnp.searchsorted(ends[:-1], run, side="right").astype(np.int32)
         first = (run - (ends - runs)[ray]) * RUN
         rays, index = ray[:, None], first[:, None] + lanes
@@ -75,16 +81,22 @@ def _notes(mask: Array, capacity: int, course: Arrays) -> tuple[Array, Array]:
         point = [origins[rays, axis] + t * directions[rays, axis] for axis in range(3)]
         kept = _occupied(mask, point) & (index < steps[rays])
         bits = jnp.where(kept, np.int32(1) << lanes, 0).sum(1, dtype=np.int32)
-        found = lax.population_count(bits)
-        before = jnp.cumsum(found, dtype=np.int32) - found
-        place = jnp.where(found > 0, stored + jnp.minimum(before, capacity - stored), capacity)
-        notes = notes.at[place].set(jnp.stack([ray, first, bits], 1), mode="drop")
-        stored += jnp.minimum(found.sum(dtype=np.int32), capacity - stored)
-        return done + block, stored, counts.at[ray].add(found), notes
+        wanted = lax.population_count(bits)
+        before = jnp.cumsum(wanted, dtype=np.int32) - wanted
+        stored = (capacity - so_far.stored - before).clip(0, wanted)
+        place = jnp.where(stored > 0, so_far.stored + before, capacity)
+        dropped = (wanted - stored).sum(dtype=np.int32)
+        return _Found(
+            runs=so_far.runs + block,
+            stored=so_far.stored + stored.sum(dtype=np.int32),
+            dropped=so_far.dropped + jnp.minimum(dropped, checks.INT32_MAX - so_far.dropped),
+            counts=so_far.counts.at[ray].add(jnp.stack([stored, wanted - stored], 1)),
+            notes=so_far.notes.at[place].set(jnp.stack([ray, first, bits], 1), mode="drop"),
+        )
 
-    zeros = (jnp.zeros(shape, np.int32) for shape in [(), (), steps.shape, (capacity, 3)])
-    start = tuple(sharding.vary_like(x, steps) for x in zeros)
-    return lax.while_loop(lambda state: state[0] < ends[-1], test_block, start)[2:]  # type: ignore
+    shapes = [(), (), (), (len(steps), 2), (capacity, 3)]
+    nothing = _Found(*(sharding.vary_like(jnp.zeros(s, np.int32), steps) for s in shapes))
+    return lax.while_loop(lambda so_far: so_far.runs < ends[-1], test_block, nothing)
 
 
 def _nth_set_bit(bits: Array, n: Array) -> Array:
@@ -102,14 +114,10 @@ def _march(mask: Array, capacity: int, course: Arrays) -> Arrays:
             n: jnp.zeros((1, *x.shape[1:]), x.dtype) if x.shape[:1] == (0,) else x
             for n, x in course.items()
         }
-    full_counts, notes = _notes(mask, capacity, course)
-    saturating_sum = lambda a, b: a + jnp.minimum(b, checks.INT32_MAX - a)
-    full_ends = lax.associative_scan(saturating_sum, full_counts)
-    ends = jnp.minimum(full_ends, capacity)
-    counts = jnp.diff(ends, prepend=np.int32(0))
-
+    found = _test_steps(mask, capacity, course)
+    (counts, lost), notes = found.counts[:ray_count].T, found.notes
     slot = jnp.arange(capacity, dtype=np.int32)
-    valid = slot < ends[-1]
+    valid = slot < found.stored
     slot = jnp.where(valid, slot, 0)  # padding repeats the first sample
     noted = lax.cummax(jnp.where(notes[:, 2] != 0, slot, 0))[slot]
     ray, first, bits = notes[noted].T
@@ -117,16 +125,14 @@ def _march(mask: Array, capacity: int, course: Arrays) -> Arrays:
     directions = course["directions"][ray]
     positions = course["origins"][ray] + ts[:, None] * directions
     return dict(
-        starts=(ends - counts)[:ray_count],
-        counts=counts[:ray_count],
-        fits=(counts == full_counts)[:ray_count],
-        dropped=jnp.where(
-            full_ends[-1] == checks.INT32_MAX, full_ends[-1], full_ends[-1] - ends[-1]
-        ),
+        starts=jnp.cumsum(counts) - counts,
+        counts=counts,
+        fits=lost == 0,
+        dropped=found.dropped,
         ts=jnp.where(valid, ts, 0),
         deltas=jnp.where(valid, deltas, 0),
         ray_ids=jnp.where(valid, ray, -1),
         valid=valid,
-        positions=jnp.where(ends[-1] > 0, positions, course["centre"]),
-        sample_directions=jnp.where(ends[-1] > 0, directions, np.array([0, 0, 1], ts.dtype)),
+        positions=jnp.where(found.stored > 0, positions, course["centre"]),
+        sample_directions=jnp.where(found.stored > 0, directions, np.array([0, 0, 1], ts.dtype)),
     )

@@ -150,3 +150,13 @@ def test_vmap_over_rays_copies_neither_the_table_nor_its_gradient():
 def test_bad_resolutions_are_named(resolutions, exception, pattern):
     with pytest.raises(exception, match=pattern):
         rays.hash_encode(np.ones((1, 8, 2)), np.ones(3), resolutions)
+
+
+@pytest.mark.gpu
+def test_a_batch_of_tables_with_enough_points_to_sort():
+    rng = np.random.default_rng(0)
+    tables, positions = rng.random((2, 4, 4096, 2), "f"), rng.random((2, 2**17 + 1, 3), "f") ** 3
+    args = (tables, positions, rng.random((2, 2**17 + 1, 8), "f"))
+    found = jax.vmap(functools.partial(with_gradients, implementation="cuda"))(*args)
+    for k in range(2):
+        assert_close([x[k] for x in found[:2]], expected(*(x[k] for x in args)))

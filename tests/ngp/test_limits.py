@@ -38,13 +38,16 @@ def test_hostile_march(depth, capacity, cone_angle):
 
 @pytest.mark.hostile
 @pytest.mark.parametrize(
-    ("dimensions", "features", "deterministic"), [(3, 2, False), (2, 3, True), (3, 4, False)]
+    ("dimensions", "features", "strategy"),
+    [(3, 4, "given"), (2, 3, "fixed point"), (3, 2, "sorted"), (2, 1, "sorted")],
 )
-def test_hostile_hash_encode(dimensions, features, deterministic):
+def test_hostile_hash_encode(dimensions, features, strategy, sorting):
     rng = np.random.default_rng(0)
-    resolutions = (1, 2, 5, 4001, 2**24)
-    table = np.float32(rng.normal(size=(5, 27, features)))
-    positions = rng.random((259, dimensions), np.float32)
+    sorting(strategy == "sorted")
+    resolutions, deterministic = (1, 2, 13, 4001, 2**24), strategy == "fixed point"
+    table = np.float32(rng.normal(size=(5, 2749, features)))
+    positions = rng.random((1259, dimensions), np.float32)
+    positions[600:] /= 5000  # a crowd, whose corners overflow a block's cache
     positions[:5, 1], positions[5], positions[6] = ODD, 0, 1
 
     @jax.jit

@@ -63,11 +63,12 @@ def test_march_with_a_cone_and_a_key(seed):
         assert_paths_agree(march, draw, TOLERANCE["float64"])
 
 
-def test_hash_encode(seed):
+def test_hash_encode(seed, sorting):
     rng, dtype = start(seed)
+    sorting(seed % 3 != 1)
     shape = (rng.integers(1, 18), rng.choice([1, 77, 512, 4096]), rng.choice([1, 2, 2, 3, 4, 6, 8]))
-    points, resolutions = (rng.integers(1, 700), rng.integers(2, 4)), rng.geometric(0.03, shape[0])
-    deterministic = bool(rng.integers(2))
+    points, resolutions = (rng.integers(1, 3000), rng.integers(2, 4)), rng.geometric(0.03, shape[0])
+    deterministic = bool(rng.random() < 0.3)
 
     def encode(table, positions, implementation):
         options = dict(deterministic=deterministic, implementation=implementation)
