@@ -1,6 +1,20 @@
-"""CUDA kernels for 3D vision in JAX, each with a plain jnp fallback."""
+"""CUDA kernels for 3D vision in JAX, each with a plain jnp fallback.
 
+`jax_ext.nnx` needs Flax, so import it by name.
+"""
+
+from jax_ext import bev, pixels, rays, scatter, sparse
 from jax_ext._core.extension import default_implementation, export_checks, has_kernels
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "default_implementation", "export_checks", "has_kernels"]
+__all__ = [
+    "__version__",
+    "bev",
+    "default_implementation",
+    "export_checks",
+    "has_kernels",
+    "pixels",
+    "rays",
+    "scatter",
+    "sparse",
+]

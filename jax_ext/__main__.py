@@ -1,0 +1,104 @@
+"""Describe this installation, and check one op of each family against NumPy."""
+
+import argparse
+import platform
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jaxlib.version
+import numpy as np
+
+import jax_ext
+from jax_ext import bev, pixels, rays, scatter, sparse
+from jax_ext._core import extension
+
+__all__: list[str] = []
+
+_TOLERANCE = 1e-5
+
+
+def _rays(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
+    weights, deltas = rng.random((2, 8, 100), np.float32)
+    ts = deltas.cumsum(-1)
+    gaps = np.abs(ts[:, :, None] - ts[:, None].astype(float))
+    expected = np.einsum("ri,rij,rj->r", weights, gaps, weights) + (weights**2 * deltas).sum(-1) / 3
+    return rays.distortion_loss(weights, deltas, ts, **path), expected
+
+
+def _scatter(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
+    data, ids = rng.random((500, 6), np.float32), rng.integers(-1, 10, 500)
+    return scatter.segment_sum(data, ids, 9, **path), (ids == np.arange(9)[:, None]) @ data
+
+
+def _bev(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
+    depth = rng.random((1, 2, 5, 3, 4), np.float32)
+    context = rng.random((1, 2, 3, 4, 8), np.float32)
+    cells, expected = rng.integers(0, (6, 7, 1), (*depth.shape, 3)), np.zeros((1, 7, 6, 8))
+    np.add.at(expected, (0, cells[..., 1], cells[..., 0]), depth[..., None] * context[:, :, None])
+    return bev.lift_splat(depth, context, cells, (6, 7, 1), **path), expected
+
+
+def _sparse(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
+    coords = np.argwhere(rng.random((1, 6, 6, 6)) < 0.3)
+    features = rng.random((len(coords), 4), np.float32)
+    weight = rng.random((3, 3, 3, 4, 5), np.float32)
+    taps = coords[None, :, 1:] - coords[:, None, 1:] + 1
+    outputs, inputs = np.nonzero(((taps >= 0) & (taps < 3)).all(-1))
+    expected = np.zeros((len(coords), 5))
+    products = np.einsum("pi,pio->po", features[inputs], weight[*taps[outputs, inputs].T])
+    np.add.at(expected, outputs, products)
+    kernel_map = sparse.submanifold_map(coords, (6, 6, 6), 3, **path)
+    return sparse.conv(features, weight, kernel_map, precision="highest", **path), expected
+
+
+def _pixels(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
+    a, b = rng.integers(1, 256, (2, 100, 4), np.uint8)
+    found = pixels.subtract(a.view("<u4"), b.view("<u4"), formats=("rgba",) * 3, **path)
+    expected = np.hstack([(a[:, :3] - b[:, :3].astype(int)).clip(0), a[:, 3:]])
+    return np.asarray(found).view(np.uint8), expected
+
+
+_CHECKS: dict[str, Callable[..., tuple[Any, Any]]] = {
+    "rays.distortion_loss": _rays,
+    "scatter.segment_sum": _scatter,
+    "bev.lift_splat": _bev,
+    "sparse.conv": _sparse,
+    "pixels.subtract": _pixels,
+}
+
+
+def _describe_kernels() -> str:
+    if extension.native is None:
+        return "none were built, so every op runs as plain jnp"
+    built = extension.architectures()
+    return (
+        f"built for {', '.join(f'sm_{arch}' for arch in built)} and, as PTX, later GPUs; with "
+        f"nvcc {extension.native.nvcc_version} against jaxlib {extension.native.jaxlib_version}"
+    )
+
+
+def _main() -> int:
+    argparse.ArgumentParser(prog="python -m jax_ext", description=__doc__).parse_args()
+    print(
+        f"jax_ext {jax_ext.__version__}, jax {jax.__version__}, "
+        f"jaxlib {jaxlib.version.__version__}, Python {platform.python_version()}"
+    )
+    print(f"kernels: {_describe_kernels()}")
+    print(f"devices: {jax.local_device_count()} x {jax.local_devices()[0].device_kind}")
+    path = jax_ext.default_implementation()
+    unused = jax.default_backend() == "gpu" and extension.obstacle()
+    print(f"path: {path}" + (f", since {unused}" if unused else ""))
+
+    mismatches = 0
+    for name, check in _CHECKS.items():
+        found, expected = check(np.random.default_rng(0), implementation=path)
+        error = np.linalg.norm(np.asarray(found, float) - expected) / np.linalg.norm(expected)
+        mismatches += not error <= _TOLERANCE
+        print(f"{name:22}{'ok' if error <= _TOLERANCE else 'MISMATCH':10}error {error:.1e}")
+    return min(mismatches, 1)
+
+
+if __name__ == "__main__":
+    sys.exit(_main())
