@@ -67,7 +67,7 @@ class CellTable {
         advance(probes[i]);
         entries[i] = __ldg(slots_ + probes[i].slot);
       }
-      ids[i] = entries[i] == kEmpty ? -1 : entries[i] & id_mask_;
+      ids[i] = entries[i] == kEmpty ? -1 : static_cast<int32_t>(entries[i] & id_mask_);
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) held[i] = ids[i] >= 0 ? cells[ids[i]] : queries[i];
@@ -78,7 +78,7 @@ class CellTable {
   }
 
   __device__ int32_t id_in(uint32_t slot) const {
-    return slots_[slot] == kEmpty ? -1 : slots_[slot] & id_mask_;
+    return slots_[slot] == kEmpty ? -1 : static_cast<int32_t>(slots_[slot] & id_mask_);
   }
 
  private:
