@@ -35,8 +35,8 @@ def accumulate(
 ) -> Array:
     """The sum of `weights * values` over each ray, accumulated in at least float32.
 
-    Packed, weights `[N]` and values `[N, C]` give `[R, C]`. Dense, `[..., S]` and `[..., S, C]` give
-    `[..., C]`. Without `values` the weights themselves are summed, and there is no axis `C`.
+    Packed, weights `[N]` and values `[N, C]` give `[R, C]`. Dense, `[..., S]` and `[..., S, C]`
+    give `[..., C]`. Without `values` the weights themselves are summed, and there is no axis `C`.
 
     >>> accumulate([0.5, 0.25, 1.0], [[2.0], [4.0], [3.0]], Packing.from_counts([2, 1])).tolist()
     [[2.0], [3.0]]

@@ -41,9 +41,10 @@ def distortion_loss(
 ) -> Array:
     """`sum_ij w_i w_j |t_i - t_j| + sum_i w_i**2 deltas_i / 3` for each ray, in linear time.
 
-    `weights` is `[..., S]`, or `[N]` with a `packing`, and the result `[...]` or `[R]`. `deltas` are
-    the intervals' widths and `ts` their midpoints, ascending along a ray; both broadcast to `weights`.
-    Only differences between neighbouring `ts` enter, so a ray far from the origin loses no digits.
+    `weights` is `[..., S]`, or `[N]` with a `packing`, and the result `[...]` or `[R]`. `deltas`
+    are the intervals' widths and `ts` their midpoints, ascending along a ray; both broadcast to
+    `weights`. Only differences between neighbouring `ts` enter, so a ray far from the origin loses
+    no digits.
 
     >>> distortion_loss([0.5, 0.5], [0.0, 0.0], [1.0, 3.0]).item()
     1.0

@@ -126,8 +126,8 @@ class Packed(Dense):
         return self._cumsum(x, self.owners, reverse)
 
     def total(self, x: Array) -> Array:
-        # Adding a long ray's samples one by one would lose digits. So the ray that enters each chunk
-        # is summed there first, in a bin of the chunk's own.
+        # Adding a long ray's samples one by one would lose digits. So the ray that enters each
+        # chunk is summed there first, in a bin of the chunk's own.
         entering, chunks = self.owners[::_CHUNK], jnp.arange(len(x)) // _CHUNK
         shares_chunk = self.owners == jnp.repeat(entering, _CHUNK)[: len(x)]
         bins = jnp.where(shares_chunk, self.num_rays + chunks, self.owners)

@@ -1,4 +1,4 @@
-"""What the kernels that scan along rays share: their operands, scratch memory and reference frame."""
+"""What the kernels that scan along rays share: operands, scratch memory and reference frame."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ class RayOp:
     """A differentiable kernel over dense or packed samples.
 
     `shapes` and `reference` are as for `Kernel`, but get a first argument in place of the packing:
-    the shape of a per-ray scalar, and a `Dense` or `Packed`. `wrt[0]` is the operand of shape `[N]`.
+    the shape of a per-ray scalar, and a `Dense` or `Packed`. `wrt[0]` has the shape `[N]`.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """An op joins the conformance suite with one `Entry` in `ENTRIES` of tests/<family>/entries.py."""
 
 import dataclasses
+import functools
 import importlib
 import os
 from collections.abc import Callable, Sequence
@@ -13,8 +14,10 @@ import pytest
 
 from tests.support import FLOATS, TOLERANCE
 
+BATCH = 4
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Entry:
     """One op with one choice of options.
 
@@ -60,11 +63,11 @@ class Entry:
 
         return {name: one(name, x) for name, x in inputs.items()}
 
-    def draw_batch(self, size):
+    def draw_batch(self):
         """Sets of inputs that agree on the shared ones, the same stacked, and their vmap axes."""
         first = self.draw()
         common = {name: first[name] for name in self.shared}
-        examples = [self.draw(seed) | common for seed in range(size)]
+        examples = [self.draw(seed) | common for seed in range(BATCH)]
         return examples, stack(examples) | common, {n: None if n in common else 0 for n in first}
 
     def expected(self, inputs):
@@ -107,6 +110,25 @@ def score(results, xp=np):
             y = y.astype(xp.promote_types(y.dtype, "float32"))
             total += (xp.where(xp.isinf(y), 0, y) * weights.astype(y.dtype)).sum()
     return total
+
+
+@functools.cache
+def one_by_one(entry):
+    """Results and gradients of `entry.draw_batch()`, with no vmap."""
+    fn, examples = entry.function(None), entry.draw_batch()[0]
+    results = stack([entry.expected(inputs) for inputs in examples])
+    if not entry.wrt:
+        return results, {}
+
+    @jax.jit
+    def pull(inputs, cotangents):
+        floats = lambda moving: [y for y in fn(inputs | moving) if y.dtype == np.float32]
+        return jax.vjp(floats, {name: inputs[name] for name in entry.wrt})[1](cotangents)[0]
+
+    weights = jax.grad(lambda ys: score(ys, jnp), allow_int=True)(results)
+    weights = [np.asarray(w) for w in weights if w.dtype == np.float32]
+    each = stack([pull(inputs, [w[k] for w in weights]) for k, inputs in enumerate(examples)])
+    return results, {name: g.sum(0) if name in entry.shared else g for name, g in each.items()}
 
 
 def all_entries():

@@ -21,7 +21,7 @@ def custom_calls(text):
 @with_kernels
 def test_one_launch_however_deep_the_vmap(entry):
     fn = entry.function("cuda")
-    _, inputs, axes = entry.draw_batch(3)
+    _, inputs, axes = entry.draw_batch()
     plain = cuda_text(entry.with_gradients(fn), entry.draw())
     nested = jax.vmap(jax.vmap(fn, (axes,)))
     mapped = cuda_text(entry.with_gradients(nested), stack([inputs, inputs]))

@@ -5,28 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.conformance.entry import entries, score, stack
+from tests.conformance.entry import entries, one_by_one, score, stack
 from tests.support import assert_close, both_paths, every_path, precision_of
 
 RECORDED = "FUSION,CUBLAS,CUSTOM_CALL,WHILE"
-
-
-def one_by_one(entry, examples, implementation):
-    """Results and gradients of a batch, with no vmap."""
-    fn = entry.function(implementation)
-    results = stack([entry.expected(inputs) for inputs in examples])
-    if not entry.wrt:
-        return results, {}
-
-    @jax.jit
-    def pull(inputs, cotangents):
-        floats = lambda moving: [y for y in fn(inputs | moving) if y.dtype == np.float32]
-        return jax.vjp(floats, {name: inputs[name] for name in entry.wrt})[1](cotangents)[0]
-
-    weights = jax.grad(lambda ys: score(ys, jnp), allow_int=True)(results)
-    weights = [np.asarray(w) for w in weights if w.dtype == np.float32]
-    each = stack([pull(inputs, [w[k] for w in weights]) for k, inputs in enumerate(examples)])
-    return results, {name: g.sum(0) if name in entry.shared else g for name, g in each.items()}
 
 
 @both_paths
@@ -44,16 +26,16 @@ def test_nested_vmap(entry, implementation):
 @every_path
 @entries()
 def test_grad_of_partly_unbatched_vmap(entry, implementation):
-    examples, inputs, axes = entry.draw_batch(3)
+    _, inputs, axes = entry.draw_batch()
     mapped = jax.vmap(entry.function(implementation), (axes,))
     found = jax.jit(entry.with_gradients(mapped))(inputs)
-    assert_close(found, one_by_one(entry, examples, implementation), 2 * entry.tolerance())
+    assert_close(found, one_by_one(entry), 2 * entry.tolerance())
 
 
 @both_paths
 @entries()
 def test_scan_and_checkpoint(entry, implementation):
-    examples, inputs, _ = entry.draw_batch(3)
+    _, inputs, _ = entry.draw_batch()
     step = jax.checkpoint(entry.function(implementation))
 
     def scanned(inputs):
@@ -65,7 +47,7 @@ def test_scan_and_checkpoint(entry, implementation):
     graphs = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": RECORDED}
     options = graphs if jax.default_backend() == "gpu" else None
     run = jax.jit(entry.with_gradients(scanned), compiler_options=options)
-    expected = one_by_one(entry, examples, implementation)
+    expected = one_by_one(entry)
     for _ in range(3):
         assert_close(run(inputs), expected, 2 * entry.tolerance())
 
