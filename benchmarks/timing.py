@@ -14,6 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 
+# A call this short is bound by the host, whose speed wanders. It counts as the best of three tries.
+HOST_BOUND_MICROS = 120
+
 
 @dataclasses.dataclass
 class Timing:
@@ -56,7 +59,10 @@ class Jax:
     def measure(self) -> Timing:
         self.args = jax.device_put(self.args)
         self.compiled = jax.jit(self.fn).lower(*self.args).compile(self.options or None)
-        micros = wall_micros(lambda: self.compiled(*self.args), jax.block_until_ready)
+        timed = lambda: wall_micros(lambda: self.compiled(*self.args), jax.block_until_ready)
+        micros = timed()
+        if micros < HOST_BOUND_MICROS:
+            micros = min(micros, timed(), timed())
         return Timing(micros / self.iterations, self.compiled.memory_analysis().temp_size_in_bytes)
 
     def kernels(self, calls: int = 5) -> dict[str, float]:

@@ -5,18 +5,11 @@
 // into fixed bins is enough for that, and costs about as much as one level does.
 #pragma once
 
-#include <cstdlib>
-
 #include "common/dtypes.cuh"
 #include "common/launch.cuh"
 #include "common/sort.h"
 
 namespace jax_ext::hash_grid {
-
-inline int tune(const char* name, int value) {
-  const char* s = getenv(name);
-  return s ? atoi(s) : value;
-}  // TUNE
 
 constexpr int kThreads = 256;
 constexpr int kBinBits = 18;
@@ -88,7 +81,7 @@ __global__ void move_points(Points<P, D> points, const int32_t* starts, const in
 template <typename P, int D>
 Points<P, D> prepare_points(Call& call) {
   Points<P, D> points = {call.input("positions").as<P>(), nullptr, int(call.rows())};
-  if (call.text("strategy") != "sorted" || !tune("HS", 1)) return points;
+  if (call.text("strategy") != "sorted") return points;
   const int64_t total = call.batch() * points.count, bins = call.batch() << kBinBits;
   auto* sorted = call.workspace.take<Point<P, D>>(total);
   auto* ranks = call.workspace.take<int32_t>(total);

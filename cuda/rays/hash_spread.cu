@@ -4,7 +4,6 @@
 // kernel. So a warp, which is a whole block here, first sums what its points give to the same
 // vertex. Every cell has one corner of each parity, and each lane takes one parity of one slot. No
 // two lanes then ever meet at a vertex, and their sums in shared memory need no atomics.
-#include "common/intrinsics.cuh"
 #include "rays/hash_grid.cuh"
 #include "rays/hash_sums.cuh"
 
@@ -13,15 +12,10 @@ namespace {
 
 using namespace hash_grid;
 
-constexpr int kPointsPerWarp = 256;
-constexpr int kChunk = 64;           // points whose sums are held together
-constexpr float kCellsPerPoint = 3;  // beyond which a chunk's points share too few vertices
+constexpr float kCellsPerPoint = 3;  // beyond which a warp's points share too few vertices
 
-struct Tune {
-  int chunk;
-  float most;
-  int prefetch;
-};  // TUNE
+// More points share more vertices, but a small input must still make enough warps to fill the GPU.
+int points_per_warp(int64_t points) { return points < 1 << 20 ? 128 : 256; }
 
 // What one point gives to one slot, for a vertex of either parity along each axis.
 template <typename P, int D, int V>
@@ -107,13 +101,13 @@ __host__ __device__ int window_entries(const Points<P, D>& points) {
 
 // Whether these points are close enough together for a wide window to pay at this resolution.
 template <typename P, int D, int V>
-__device__ bool crowded(const Slot<V>& slot, const Points<P, D>& points, unsigned first,
-                        unsigned end, float most) {
+__device__ bool crowded(const Slot<V>& slot, const Points<P, D>& points, unsigned count) {
   if (!points.sorted || !slot.exists) return false;
-  const int bins = points.at(slot.table, end - 1).bin() - points.at(slot.table, first).bin();
+  const int bins = points.at(slot.table, slot.first_point + count - 1).bin() -
+                   points.at(slot.table, slot.first_point).bin();
   float cells = (bins + 1.0f) / (1 << kBinBits);
   for (int axis = 0; axis < D; ++axis) cells *= slot.resolution;
-  return cells < most * (end - first);
+  return cells < kCellsPerPoint * count;
 }
 
 template <typename P, int D, int V>
@@ -136,7 +130,7 @@ __device__ Share<P, D, V> share_of(const Slot<V>& slot, const Point<P, D>& point
 template <typename P, int D, int V, typename Sums>
 __global__ void __launch_bounds__(kWarpSize)
     spread(const __grid_constant__ Layout layout, Points<P, D> points,
-           const P* __restrict__ encoded, Sums sums, Tune tune) {
+           const P* __restrict__ encoded, Sums sums) {
   constexpr int kCorners = 1 << D, kSlots = kWarpSize / kCorners;
   __shared__ Share<P, D, V> shares[kCorners][kSlots];
   const int parities = lane_id() % kCorners, which = lane_id() / kCorners;
@@ -160,57 +154,45 @@ __global__ void __launch_bounds__(kWarpSize)
     const P* from = encoded + (int64_t{point.index} * terms + term_of(item)) * layout.width();
     return slot.exists && item < items ? load_vec<V>(from) : Vec<P, V>{};
   };
-  if (tune.prefetch) {
-    const P* columns =
-        reinterpret_cast<const P*>(__shfl_sync(kFullMask, reinterpret_cast<uintptr_t>(encoded), 0));
-#pragma unroll 8
-    for (unsigned item = lane_id(); item < items; item += kWarpSize) {
-      prefetch(columns + (int64_t{point_of(item).index} * terms + term_of(item)) * layout.width());
-    }
-  }
 
   // Loads run ahead of their use: points by two turns, and their values by one.
   Point<P, D> point = point_of(parities), next = point_of(parities + kCorners);
   Vec<P, V> values = values_of(parities, point);
-  for (unsigned first = 0; first < count; first += tune.chunk) {
-    const unsigned end = min(first + tune.chunk, count);
-    const bool wide =
-        crowded(slot, points, slot.first_point + first, slot.first_point + end, tune.most);
-    const unsigned mask = wide ? selector : 0;
-    for (unsigned turn = first * terms; turn < end * terms; turn += kCorners) {
-      const unsigned item = turn + parities;
-      __syncwarp();
-      shares[parities][which] = share_of(slot, point, layout.derivatives[term_of(item)], values);
-      __syncwarp();
-      point = next;
-      values = values_of(item + kCorners, point);
-      next = point_of(item + 2 * kCorners);
+  const bool wide = crowded(slot, points, count);
+  const unsigned mask = wide ? selector : 0;
+  for (unsigned turn = 0; turn < items; turn += kCorners) {
+    const unsigned item = turn + parities;
+    __syncwarp();
+    shares[parities][which] = share_of(slot, point, layout.derivatives[term_of(item)], values);
+    __syncwarp();
+    point = next;
+    values = values_of(item + kCorners, point);
+    next = point_of(item + 2 * kCorners);
 
-      unsigned rows[kCorners], entries[kCorners];
-      P weights[kCorners];
-      Vec<P, V> given[kCorners];
+    unsigned rows[kCorners], entries[kCorners];
+    P weights[kCorners];
+    Vec<P, V> given[kCorners];
 #pragma unroll
-      for (int i = 0; i < kCorners; ++i) {
-        const Share<P, D, V>& share = shares[i][which];
-        unsigned parts[D];
+    for (int i = 0; i < kCorners; ++i) {
+      const Share<P, D, V>& share = shares[i][which];
+      unsigned parts[D];
 #pragma unroll
-        for (int axis = 0; axis < D; ++axis) {
-          const auto side = share.sides[axis][parities >> axis & 1];
-          parts[axis] = side.part;
-          weights[i] = axis ? weights[i] * side.factor : side.factor;
-        }
-        rows[i] = slot.row(layout, parts), given[i] = share.values;
-        entries[i] = ((share.entries & mask) | (share.entries & mask) >> 8) & 0xff;
+      for (int axis = 0; axis < D; ++axis) {
+        const auto side = share.sides[axis][parities >> axis & 1];
+        parts[axis] = side.part;
+        weights[i] = axis ? weights[i] * side.factor : side.factor;
       }
-#pragma unroll
-      for (int i = 0; i < kCorners; ++i) {
-        // Padding and hidden samples have no gradient.
-        if (given[i][0] != 0 || given[i][V - 1] != 0)
-          window.add(entries[i], rows[i], weights[i], given[i]);
-      }
+      rows[i] = slot.row(layout, parts), given[i] = share.values;
+      entries[i] = ((share.entries & mask) | (share.entries & mask) >> 8) & 0xff;
     }
-    window.empty(__any_sync(kFullMask, wide) ? window_entries(points) : window.kLine);
+#pragma unroll
+    for (int i = 0; i < kCorners; ++i) {
+      // Padding and hidden samples have no gradient.
+      if (given[i][0] != 0 || given[i][V - 1] != 0)
+        window.add(entries[i], rows[i], weights[i], given[i]);
+    }
   }
+  window.empty(__any_sync(kFullMask, wide) ? window_entries(points) : window.kLine);
 }
 
 template <typename P>
@@ -221,14 +203,13 @@ __global__ void to_floats(FixedPointSums<P> sums, int64_t count) {
 
 template <typename P, int D, int V>
 void spread_into(const Tensor& table, Call& call) {
-  const Layout layout = make_layout(call, table, V, 5 - D, tune("HP", kPointsPerWarp));
+  const Layout layout = make_layout(call, table, V, 5 - D, points_per_warp(call.rows()));
   const Points<P, D> points = prepare_points<P, D>(call);
   const auto add_to = [&](auto sums) {
     using Sums = decltype(sums);
     const size_t shared = Window<P, V, Sums>::shared_bytes(window_entries(points));
     launch(spread<P, D, V, Sums>, {layout.blocks(call.batch()), kWarpSize, shared}, call.stream,
-           layout, points, call.input("encoded").as<P>(), sums,
-           Tune{tune("HC", kChunk), tune("HK", 30) / 10.f, tune("HF", 1)});
+           layout, points, call.input("encoded").as<P>(), sums);
   };
   fill_bytes(table.data, 0, table.bytes(), call.stream);
   if (call.text("strategy") != "fixed point") return add_to(AtomicSums<P>{table.as<P>()});

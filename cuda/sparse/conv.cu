@@ -4,8 +4,6 @@
 // A block owns a run of places and a tile of output channels, and visits only the taps that one of
 // its places uses. In each step it multiplies some input channels of one tap, while the rows and
 // weights of the next steps are on their way to shared memory.
-#include <cstdlib>
-
 #include "common/intrinsics.cuh"
 #include "sparse/conv_sums.cuh"
 
@@ -35,7 +33,6 @@ struct Sizes {
   unsigned tiles;  // of output channels
   unsigned steps;  // for one tap
   unsigned samples_per_weight;
-  bool ca = getenv("CA");  // TUNE
 };
 
 // Lays the weights out as [batch, tap, tile, step, chunk, vector], padded with zeros.
@@ -119,14 +116,11 @@ __device__ void gather_rows(GatheredRows<kChunks>& to, const Rows<T>& features, 
 }
 
 template <typename Tile>
-__device__ void copy_weights(Words* to, const Words* from, bool ca) {
+__device__ void copy_weights(Words* to, const Words* from) {
   if (Tile::kStepWeights < Tile::kThreads && threadIdx.x >= Tile::kStepWeights) return;
 #pragma unroll
   for (int i = 0; i < Tile::kStepWeights; i += Tile::kThreads) {
-    if (ca)
-      ptx::copy16_cached(to + threadIdx.x + i, from + threadIdx.x + i);
-    else
-      ptx::copy16(to + threadIdx.x + i, from + threadIdx.x + i);
+    ptx::copy16(to + threadIdx.x + i, from + threadIdx.x + i);
   }
 }
 
@@ -157,8 +151,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     const uint32_t real = __ballot_sync(kFullMask, in_range(walk.source, features.count));
     if (real)
       gather_rows(stage.rows[warp], features, walk.source, step_of_tap * Tile::kStepChannels);
-    copy_weights<Tile>(stage.weights, packed + uint64_t{packed_step} * Tile::kStepWeights,
-                       sizes.ca);
+    copy_weights<Tile>(stage.weights, packed + uint64_t{packed_step} * Tile::kStepWeights);
     if (++step_of_tap == sizes.steps) step_of_tap = 0, walk.advance();
     fed |= real;
     return real;
@@ -198,7 +191,7 @@ void run(Call& call) {
   const int64_t runs = call.batch() * call.rows() * ceil_div(int64_t{route.rows}, Tile::kThreads);
   const Grid grid = {blocks_for(runs * sizes.tiles, 1), Tile::kThreads,
                      Tile::kStages * sizeof(typename Tile::Stage),
-                     /*overlaps_previous=*/!getenv("NOPDL")};
+                     /*overlaps_previous=*/true};
   launch(convolve<Tile>, grid, call.stream, features, packed, route, call.output("out").as<T>(),
          sizes);
 }
@@ -224,21 +217,6 @@ void run_exactly(Call& call) {
 }
 
 void sparse_conv(Call& call) {
-  // TUNE{
-  using H = __half;
-  switch (getenv("CV") ? atoi(getenv("CV")) : 0) {
-    case 1:
-      return run<Tiling<TensorSums<H, 64, 1>, 2, 2, 4>>(call);
-    case 2:
-      return run<Tiling<TensorSums<H, 64, 1>, 1, 4, 4>>(call);
-    case 3:
-      return run<Tiling<TensorSums<H, 64, 1>, 1, 3, 5>>(call);
-    case 4:
-      return run<Tiling<TensorSums<H, 128, 1>, 2, 2, 3>>(call);
-    case 5:
-      return run<Tiling<TensorSums<H, 128, 1>, 1, 3, 3>>(call);
-  }
-  // }TUNE
   dispatch_float(call.input("weight").dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     if constexpr (sizeof(T) >= 4) {

@@ -79,7 +79,7 @@ struct WarpSums {
 // On tensor cores. A dot product does not mind the order of its terms, so a lane takes any 16
 // adjacent bytes of a row as its operands for two instructions, and the weights are packed to
 // match.
-template <typename T_, int kColumns_, int kSkip = 0>
+template <typename T_, int kColumns_>
 struct TensorSums : WarpSums<T_, kColumns_> {
   using T = T_;
   static constexpr int kColumns = kColumns_, kFragments = kColumns / 16;
@@ -103,8 +103,10 @@ struct TensorSums : WarpSums<T_, kColumns_> {
 
   template <int kChunks>
   __device__ void add(const Words* weights, GatheredRows<kChunks>& gathered, uint32_t real) {
-    if (kSkip && !(real >> 16)) return add_some<0, 2>(weights, gathered);
-    if (kSkip && !(real & 0xffff)) return add_some<2, 4>(weights, gathered);
+    if constexpr (kColumns >= 64) {  // where it pays to skip the half of the places that has no row
+      if (!(real >> 16)) return add_some<0, 2>(weights, gathered);
+      if (!(real & 0xffff)) return add_some<2, 4>(weights, gathered);
+    }
     add_some<0, 4>(weights, gathered);
   }
 

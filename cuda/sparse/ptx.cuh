@@ -18,12 +18,6 @@ __device__ inline void copy16(void* to, const void* from, bool wanted = true) {
                : "memory");
 }
 
-// The same by way of L1, for data that the other blocks of a multiprocessor want too.
-__device__ inline void copy16_cached(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
-               : "memory");
-}
-
 // Closes a group of this thread's copies.
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

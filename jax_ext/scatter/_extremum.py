@@ -58,6 +58,7 @@ _extremum = Differentiable(
         _shapes,
         _reference,
         optional=["best", "arg"],
+        worthwhile=_strategy.worthwhile,
         strategy=_strategy.for_extremum,
         workspace=functools.partial(_strategy.reduction_bytes, 2),
         indexed=_strategy.longest_axis,

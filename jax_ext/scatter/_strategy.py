@@ -17,11 +17,17 @@ _NARROW_WITH_PLAN = 16  # and up to this one, less than reading it out of order
 _FEW_VALUES = 2**24  # the atomics for this many take as long as starting a sort
 _CACHED_TABLE = 2**21  # values that stay in the L2 cache, where atomic sums cost a third as much
 _MANY_PER_SEGMENT = 100  # rows, of which few then beat the extremum so far and need an atomic
+_FEW_ROWS = 2**12  # even if all share one id, their atomics take about as long as a launch
 _FEWEST_TILE_ROWS = 256  # in cuda/scatter/runs.cuh
 
 
 def width(data: Any, ids: Any) -> int:
     return data.size // ids.size
+
+
+def worthwhile(batch: int, data: Any, ids: Any, deterministic: bool = False, **_: Any) -> bool:
+    """A few rows cost only their launch, and XLA launches its own scatter sooner than a handler."""
+    return deterministic or data.dtype.itemsize != 4 or batch * ids.size > _FEW_ROWS
 
 
 def in_order(ids: Any, planned: int, **_: Any) -> str:

@@ -33,6 +33,7 @@ sum_kernel = Kernel(
     _sum_shapes,
     lambda data, ids, size, **_: {"table": _rows.total(data, ids, size)},
     tables=["table"],
+    worthwhile=_strategy.worthwhile,
     strategy=_strategy.for_sum,
     workspace=functools.partial(_strategy.reduction_bytes, 1),
     indexed=_strategy.longest_axis,

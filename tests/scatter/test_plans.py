@@ -99,3 +99,32 @@ def test_strategy_and_workspace(name, width, options, strategy):
     text = cuda_text(reduce, *shapes)
     assert f'strategy = "{strategy}"' in text
     assert all(int(words) < 7 * rows for words in re.findall(r"tensor<(\d+)xui32>", text))
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("rows", "dtype", "options", "kernel"),
+    [
+        (4096, "float32", {}, False),
+        (4097, "float32", {}, True),
+        (100, "bfloat16", {}, True),
+        (100, "float32", dict(deterministic=True), True),
+        (100, "float32", dict(implementation="cuda"), True),
+    ],
+)
+def test_only_small_plain_reductions_are_left_to_xla(rows, dtype, options, kernel):
+    shapes = jax.ShapeDtypeStruct((rows, 3), dtype), jax.ShapeDtypeStruct((rows,), "i4")
+    for op in (scatter.segment_sum, scatter.segment_max):
+        text = cuda_text(functools.partial(op, num_segments=5, **options), *shapes)
+        assert ("jax_ext_segment" in text) == kernel
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "min", "argmax", "argmin"])
+def test_what_is_left_to_xla_agrees_with_the_kernels(name):
+    rng = np.random.default_rng(0)
+    data = rng.choice(np.float32([-np.inf, -2, -1, 0, 1, 2, np.inf, np.nan]), (300, 3))
+    reduce = functools.partial(
+        getattr(scatter, f"segment_{name}"), data, rng.integers(-5, 99, 300), 90
+    )
+    assert_close(reduce(), reduce(implementation="cuda"))
