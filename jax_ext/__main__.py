@@ -36,7 +36,7 @@ def _bev(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
     depth = rng.random((1, 2, 5, 3, 4), np.float32)
     context = rng.random((1, 2, 3, 4, 8), np.float32)
     cells, expected = rng.integers(0, (6, 7, 1), (*depth.shape, 3)), np.zeros((1, 7, 6, 8))
-    np.add.at(expected, (0, cells[..., 1], cells[..., 0]), depth[..., None] * context[:, :, None])
+    np.add.at(expected[0], (cells[..., 1], cells[..., 0]), depth[..., None] * context[:, :, None])
     return bev.lift_splat(depth, context, cells, (6, 7, 1), **path), expected
 
 
