@@ -38,6 +38,7 @@ def main() -> None:
     try:
         for suite in args.suites or SUITES:
             importlib.import_module(f"benchmarks.{suite}.suite").run(report)
+        report.finish()
     finally:
         if args.json:
             args.json.write_text(json.dumps(facts | dict(rows=report.rows), indent=1) + "\n")

@@ -2,13 +2,12 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from benchmarks.timing import Jax, Timing
+from benchmarks.timing import Jax, Timing, Torch
 
 OURS = "jax_ext"
 
@@ -21,6 +20,7 @@ class Report:
     contenders: str = ""
     kernels: bool = False
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    _waiting: list[tuple] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         on_gpu = jax.default_backend() == "gpu"
@@ -38,28 +38,35 @@ class Report:
         """Time ours and each peer. A peer given as a list of forms is credited with its fastest."""
         if not self.wants(workload):
             return
-        own = None
         for name, forms in {OURS: ours, **peers}.items():
-            if not re.search(self.contenders, name):
-                continue
-            try:
-                timing = self._fastest(forms if isinstance(forms, Sequence) else [forms])
-            except ModuleNotFoundError as error:
-                print(f"{workload:44} {name:22} not run: {error}", flush=True)
-                continue
-            own = timing.micros if name == OURS else own
-            floor = floor_bytes / self.bytes_per_micro
-            row = dict(workload=workload, contender=name, floor_micros=floor)
-            self.rows.append(row | dataclasses.asdict(timing))
-            print(f"{workload:44} {name:22} {_describe(timing, own, floor)}", flush=True)
-            if self.kernels and name == OURS:
-                for kernel, micros in ours.kernels().items():
-                    short = re.sub(r"void |jax_ext::|\(anonymous namespace\)::", "", kernel)
-                    print(f"    {micros:9.1f} us  {short[:100]}", flush=True)
+            if re.search(self.contenders, name):
+                job = (workload, name, forms, floor_bytes / self.bytes_per_micro)
+                self._waiting.append(job) if isinstance(forms, Torch) else self._time(*job)
 
-    @staticmethod
-    def _fastest(forms: Sequence[Any]) -> Timing:
-        return min((form.measure() for form in forms), key=lambda timing: timing.micros)
+    def finish(self) -> None:
+        """Time the PyTorch peers. They come last, since their profiler may slow later launches."""
+        while self._waiting:
+            self._time(*self._waiting.pop(0))
+
+    def _time(self, workload: str, name: str, forms: Any, floor: float) -> None:
+        try:
+            timings = [form.measure() for form in (forms if isinstance(forms, list) else [forms])]
+        except ModuleNotFoundError as error:
+            print(f"{workload:44} {name:22} not run: {error}", flush=True)
+            return
+        timing = min(timings, key=lambda timing: timing.micros)
+        row = dict(workload=workload, contender=name, floor_micros=floor)
+        self.rows.append(row | dataclasses.asdict(timing))
+        own = by_contender(self.rows, OURS).get(workload, {}).get("micros")
+        print(f"{workload:44} {name:22} {_describe(timing, own, floor)}", flush=True)
+        if self.kernels and name == OURS:
+            for kernel, micros in forms.kernels().items():
+                short = re.sub(r"void |jax_ext::|\(anonymous namespace\)::", "", kernel)
+                print(f"    {micros:9.1f} us  {short[:100]}", flush=True)
+
+
+def by_contender(rows: list[dict[str, Any]], name: str) -> dict[str, dict[str, Any]]:
+    return {row["workload"]: row for row in rows if row["contender"] == name}
 
 
 def _describe(timing: Timing, ours: float | None, floor: float) -> str:

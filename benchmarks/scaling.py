@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks.report import OURS
+from benchmarks.report import OURS, by_contender
 
 LIMIT = 12
 LEAST_BYTES = 2**20  # below which temporaries are mostly alignment
@@ -13,7 +13,7 @@ LEAST_BYTES = 2**20  # below which temporaries are mostly alignment
 
 def growth(rows):
     """`{workload: (time, memory)}`, as factors, for each that also ran at ten times the size."""
-    ours = {row["workload"]: row for row in rows if row["contender"] == OURS}
+    ours = by_contender(rows, OURS)
     memory = lambda row: max(row["temporary_bytes"], LEAST_BYTES)
     return {
         name: (large["micros"] / small["micros"], memory(large) / memory(small))

@@ -42,7 +42,7 @@ def layer(
     return Torch(prepare)
 
 
-class MapAlone:
+class MapAlone(Torch):
     """The peers build maps inside a layer: this is the layer's time with its map less without."""
 
     def __init__(self, package: str, cloud: str):

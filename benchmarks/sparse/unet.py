@@ -13,7 +13,7 @@ import optax
 from flax import nnx
 
 from benchmarks.sparse import workloads
-from benchmarks.timing import Jax, Timing, Torch
+from benchmarks.timing import Jax, Timing, wall_micros
 from jax_ext.examples._unet import WIDTHS, UNet, build_maps
 from jax_ext.examples.lidar import FEATURES
 
@@ -98,7 +98,9 @@ class Peer:
         self.package, self.batch = package, batch
 
     def measure(self) -> Timing:
-        return Timing(Torch(self._prepare, calls=1).measure().wall_micros)
+        import torch
+
+        return Timing(wall_micros(self._prepare(), lambda _: torch.cuda.synchronize()))
 
     def _prepare(self) -> Callable:
         import torch
