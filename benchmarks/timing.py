@@ -14,8 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
-# A call this short is bound by the host, whose speed wanders. It counts as the best of three tries.
-HOST_BOUND_MICROS = 120
+# A call this short may be bound by the host, whose speed wanders. Its best of three tries counts.
+HOST_BOUND_MICROS = 200
 
 
 @dataclasses.dataclass

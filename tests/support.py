@@ -17,6 +17,7 @@ every_path = pytest.mark.parametrize("implementation", [None, "jnp", CUDA])
 both_paths = pytest.mark.parametrize("implementation", [None, CUDA])
 needs_kernels = pytest.mark.skipif(not jax_ext.has_kernels(), reason="built without nvcc")
 
+CASES = 10  # in one random test
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "float64": 1e-11}
 
@@ -55,12 +56,12 @@ def assert_close(actual, expected, tolerance=TOLERANCE["float32"], floor=0.0):
 
 
 def assert_paths_agree(fn, draw, tolerance=TOLERANCE["float32"], floor=0.0):
-    """Five random cases: `fn(*draw(), implementation=...)` by the kernels and by the reference.
+    """`CASES` random cases: `fn(*draw(), implementation=...)` by the kernels and by the reference.
 
     Every draw has the same shapes, so that each path compiles once.
     """
     kernels, reference = (jax.jit(functools.partial(fn, implementation=i)) for i in ("cuda", "jnp"))
-    for _ in range(5):
+    for _ in range(CASES):
         args = draw()
         assert_close(kernels(*args), reference(*args), tolerance, floor)
 

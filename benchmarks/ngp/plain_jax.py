@@ -92,19 +92,16 @@ def render(sigmas, colors, deltas, ts, packing, *, background, **_):
     return types.SimpleNamespace(color=color, opacity=opacity, depth=depth, distortion=distortion)
 
 
-def _ranks(method, ascending, values):
-    return jax.vmap(lambda a, v: jnp.searchsorted(a, v, side="right", method=method))(
-        ascending, values
-    )
+def _ranks(ascending, values):
+    # The quadratic "compare_all" takes XLA more than five minutes to compile for a GPU.
+    search = lambda a, v: jnp.searchsorted(a, v, side="right", method="scan_unrolled")
+    return jax.vmap(search)(ascending, values)
 
 
-SEARCHES = ("scan_unrolled", "compare_all")
-
-
-def importance_sample(method, num_samples, edges, weights):
+def importance_sample(num_samples, edges, weights):
     sums = jnp.cumulative_sum(weights, axis=1, include_initial=True)
     targets = (jnp.arange(num_samples) + 0.5) / num_samples * sums[:, -1:]
-    bins = _ranks(method, sums[:, 1:-1], targets)
+    bins = _ranks(sums[:, 1:-1], targets)
     at = lambda x, shift: jnp.take_along_axis(x, bins + shift, 1, mode="promise_in_bounds")
     within = (targets - at(sums, 0)) / (at(sums, 1) - at(sums, 0))
     q = at(edges, 0) + within * (at(edges, 1) - at(edges, 0))
@@ -113,9 +110,9 @@ def importance_sample(method, num_samples, edges, weights):
     return jnp.hstack([first, middles, jnp.minimum(2 * q[:, -1:] - middles[:, -1:], edges[:, -1:])])
 
 
-def interlevel_loss(method, proposal_weights, proposal_edges, weights, edges):
+def interlevel_loss(proposal_weights, proposal_edges, weights, edges):
     sums = jnp.cumulative_sum(proposal_weights, axis=1, include_initial=True)
-    passed = _ranks(method, proposal_edges, edges)
+    passed = _ranks(proposal_edges, edges)
     at = lambda index: jnp.take_along_axis(sums, index, 1, mode="clip")
     bound = at(passed[:, 1:]) - at(jnp.maximum(passed[:, :-1] - 1, 0))
     return (jnp.maximum(weights - bound, 0) ** 2 / (weights + 2.0**-23)).sum(1)

@@ -84,32 +84,17 @@ def proposal(report):
         given = (edges, weights, proposal_edges, proposal_weights)
         return rays.interlevel_loss(*given, implementation=report.implementation)
 
-    for suffix, count, searches in [("", 2**16, plain_jax.SEARCHES), (" x10", 10 * 2**16, ())]:
-        if not report.wants(f"importance_sample{suffix}", f"interlevel_loss{suffix}"):
+    for suffix, count in [("", 2**16), (" x10", 10 * 2**16)]:
+        names = f"importance_sample{suffix}", f"interlevel_loss{suffix}"
+        if not report.wants(*names):
             continue
         args = (*histogram(0, count, coarse), *histogram(1, count, fine))
-        forms = [
-            Jax(functools.partial(plain_jax.importance_sample, method, fine), args[1], args[0])
-            for method in searches
-        ]
-        peers = {"plain JAX": forms} if forms else {}
-        report.compare(
-            f"importance_sample{suffix}",
-            Jax(sample, args[1], args[0]),
-            peers,
-            4 * count * (2 * coarse + fine),
-        )
-        forms = [
-            Jax(with_grad(functools.partial(plain_jax.interlevel_loss, method), 1), *args)
-            for method in searches
-        ]
-        peers = {"plain JAX": forms} if forms else {}
-        report.compare(
-            f"interlevel_loss{suffix}",
-            Jax(with_grad(loss, 1), *args),
-            peers,
-            4 * count * (3 * coarse + 2 * fine),
-        )
+        plain = Jax(functools.partial(plain_jax.importance_sample, fine), args[1], args[0])
+        peers, floor = {} if suffix else {"plain JAX": plain}, 4 * count * (2 * coarse + fine)
+        report.compare(names[0], Jax(sample, args[1], args[0]), peers, floor)
+        plain = Jax(with_grad(plain_jax.interlevel_loss, 1), *args)
+        peers, floor = {} if suffix else {"plain JAX": plain}, 4 * count * (3 * coarse + 2 * fine)
+        report.compare(names[1], Jax(with_grad(loss, 1), *args), peers, floor)
 
 
 def _nerfacc(origins, directions, grid):

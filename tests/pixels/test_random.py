@@ -7,7 +7,7 @@ import pytest
 
 from jax_ext import pixels
 from tests.pixels import inputs, oracles
-from tests.support import FLOATS, TOLERANCE, assert_paths_agree, precision_of
+from tests.support import CASES, FLOATS, TOLERANCE, assert_paths_agree, precision_of
 
 pytestmark = pytest.mark.gpu
 
@@ -52,7 +52,7 @@ def test_packed_blend(seed):
         return jax.jit(jax.vmap(blend, (0, None if shared else 0)))
 
     paths = video("cuda"), video("jnp")
-    for _ in range(5):  # not assert_paths_agree, since these paths may differ by one level
+    for _ in range(CASES):  # not assert_paths_agree, since these paths may differ by one level
         images, masks = inputs.packed_scene(rng, shape).values()
         ours, theirs = (oracles.to_bytes(fn(images, masks[0] if shared else masks)) for fn in paths)
         assert np.abs(ours - theirs).max() <= 1
