@@ -4,7 +4,9 @@ Both compute in float16 with float32 parameters, and both are timed by the wall 
 """
 
 import importlib
+import multiprocessing
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -98,6 +100,12 @@ class Peer:
         self.package, self.batch = package, batch
 
     def measure(self) -> Timing:
+        # spconv keeps the tiling that it first tuned for a layer's channels. In this process, one
+        # tuned on the small levels here would slow the single layers.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+            return apart.submit(self._measure).result()
+
+    def _measure(self) -> Timing:
         import torch
 
         return Timing(wall_micros(self._prepare(), lambda _: torch.cuda.synchronize()))
