@@ -1,5 +1,6 @@
 """Set-up for the tests and the doctests."""
 
+import importlib.metadata
 import os
 
 # Before JAX starts: tests share the GPU between workers, shard over several host devices, and
@@ -10,6 +11,8 @@ os.environ["XLA_FLAGS"] = (
     "--xla_cpu_parallel_codegen_split_count=1 --xla_gpu_autotune_level=0 "
     + os.getenv("XLA_FLAGS", "")
 )
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # later ones lack this flag
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 import hypothesis
 import jax
@@ -30,6 +33,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="also test buffers of several GiB")
+    parser.addoption("--thorough", action="store_true", help='every check on the "jnp" path too')
     parser.addoption("--seeds", type=int, default=2, help="runs of each test that takes `seed`")
 
 
@@ -44,8 +48,9 @@ def pytest_configure():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("large") and not item.config.getoption("--large"):
-        pytest.skip("needs --large")
+    for name in ("large", "thorough"):
+        if item.get_closest_marker(name) and not item.config.getoption(name):
+            pytest.skip(f"needs --{name}")
     if item.get_closest_marker("gpu") and extension.default_implementation() != "cuda":
         if jax.default_backend() == "gpu":
             pytest.fail(f"there is a GPU, but {extension.obstacle()}")

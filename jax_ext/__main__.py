@@ -90,6 +90,8 @@ def _main() -> int:
     path = jax_ext.default_implementation()
     unused = jax.default_backend() == "gpu" and extension.obstacle()
     print(f"path: {path}" + (f", since {unused}" if unused else ""))
+    if jaxlib.version.__version__ == "0.10.2" and jax.default_backend() == "cpu":
+        print("note: this jaxlib can get large sums wrong on a CPU; upgrade, or see BUILD_NOTES.md")
 
     mismatches = 0
     for name, check in _CHECKS.items():

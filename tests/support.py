@@ -13,6 +13,7 @@ from benchmarks.data import DATA
 # Parametrizes `implementation`. Without a GPU, None is the fallback behind the primitives, with its
 # own backward pass, and "jnp" is the bare reference under autodiff.
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+THOROUGH_JNP = pytest.param("jnp", marks=pytest.mark.thorough)
 every_path = pytest.mark.parametrize("implementation", [None, "jnp", CUDA])
 both_paths = pytest.mark.parametrize("implementation", [None, CUDA])
 needs_kernels = pytest.mark.skipif(not jax_ext.has_kernels(), reason="built without nvcc")

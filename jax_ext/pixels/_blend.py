@@ -44,7 +44,11 @@ def _blend_level(
         blended, _ = _blend_level(coarse, sums[:, 3:4], coarse_solid, levels - 1, wrap)
         colors += double(blended - coarse, colors.shape, "edge", wrap) / DOUBLED_TOTAL
     shares, covered = _shares(weights)
-    return jnp.where(covered, (shares * colors).sum(0), 0), covered
+    # Not `.sum(0)`, which jaxlib 0.10.2 can fuse wrongly on a CPU: the picture then turns grey.
+    mixed = sum(
+        map(jnp.multiply, jnp.unstack(shares), jnp.unstack(colors)), jnp.zeros_like(colors[0])
+    )
+    return jnp.where(covered, mixed, 0), covered
 
 
 def _blend_planes(planes: Array, masks: Array, levels: int, wrap: bool) -> Array:

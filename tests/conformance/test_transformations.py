@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.conformance.entry import entries, one_by_one, score, stack
-from tests.support import assert_close, both_paths, every_path, precision_of
+from tests.support import CUDA, THOROUGH_JNP, assert_close, both_paths, precision_of
 
 RECORDED = "FUSION,CUBLAS,CUSTOM_CALL,WHILE"
 
@@ -23,7 +23,7 @@ def test_nested_vmap(entry, implementation):
     assert_close(flat, stack([entry.expected(x) for x in examples]), entry.tolerance())
 
 
-@every_path
+@pytest.mark.parametrize("implementation", [None, THOROUGH_JNP, CUDA])
 @entries()
 def test_grad_of_partly_unbatched_vmap(entry, implementation):
     _, inputs, axes = entry.draw_batch()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.conformance.entry import all_entries, entries, score
-from tests.support import CUDA, assert_close, both_paths, every_path, precision_of
+from tests.support import CUDA, THOROUGH_JNP, assert_close, both_paths, every_path, precision_of
 
 PROBES = 24  # elements of each gradient to compare
 STEP = 1e-6
@@ -33,13 +33,25 @@ def assert_gradients(entry, inputs, gradients, tolerance):
         assert_close({name: found[probes]}, [np.array(slopes)], max(2 * tolerance, 1e-6), 0.05)
 
 
-@every_path
+def path_marks(implementation, dtype):
+    if implementation == "jnp" and dtype != "float32":
+        return THOROUGH_JNP.marks
+    return CUDA.marks if implementation == "cuda" else ()
+
+
 @pytest.mark.parametrize(
-    ("entry", "dtype"),
+    ("entry", "dtype", "implementation"),
     [
-        pytest.param(entry, dtype, id=f"{family}.{entry.name}-{dtype}")
+        pytest.param(
+            entry,
+            dtype,
+            path,
+            id=f"{family}.{entry.name}-{dtype}-{path}",
+            marks=path_marks(path, dtype),
+        )
         for family, entry in all_entries()
         for dtype in entry.dtypes
+        for path in (None, "jnp", "cuda")
     ],
 )
 def test_values_and_gradients(entry, dtype, implementation):
