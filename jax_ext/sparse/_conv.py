@@ -22,7 +22,8 @@ _FINER_THAN_TF32 = ("F32_F32_F32", "F64_F64_F64", "_X3", "_X6", "_X9")
 def _is_exact(precision: Any) -> bool:
     """Whether `precision`, in any form that `jax.lax` takes, rules TF32 out."""
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision or "default"
+        config: Any = jax.config  # whose options have no types in jax 0.10
+        precision = config.jax_default_matmul_precision or "default"
     if isinstance(precision, tuple | list) and len(precision) == 2:
         return _is_exact(precision[0]) | _is_exact(precision[1])
     name = precision.name if isinstance(precision, DotAlgorithmPreset) else precision
