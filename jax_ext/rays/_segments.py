@@ -30,8 +30,20 @@ times.defjvps(lambda da, _, a, b: da * _finite(b), lambda db, _, a, b: db * _fin
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 4))
-def _scan_by_key(combine: Callable, unit: Any, elements: Any, keys: Array, reverse: bool) -> Any:
-    """An inclusive scan over runs of equal keys: within short blocks, then over the blocks.
+def _scan_in_pairs(combine: Callable, unit: Any, elements: Any, keys: Array, reverse: bool) -> Any:
+    """An inclusive scan over runs of equal keys."""
+
+    def join(earlier: Any, later: Any) -> Any:
+        kept = jax.tree.map(lambda x, u: jnp.where(later[1], u, x), earlier[0], unit)
+        return combine(kept, later[0]), earlier[1] | later[1]
+
+    firsts = keys != jnp.roll(keys, -1 if reverse else 1)
+    return jax.lax.associative_scan(join, (elements, firsts), reverse)[0]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 4))
+def _scan_in_blocks(combine: Callable, unit: Any, elements: Any, keys: Array, reverse: bool) -> Any:
+    """The same scan: within short blocks, then over the blocks.
 
     On a CPU this runs faster than `associative_scan`, and compiles in half the time. The barriers
     stop XLA from fusing each level into the next, and computing it many times over.
@@ -55,10 +67,14 @@ def _scan_by_key(combine: Callable, unit: Any, elements: Any, keys: Array, rever
         shift = lambda x, fill: jnp.pad(
             x[1:] if reverse else x[:-1], (0, 1) if reverse else (1, 0), constant_values=fill
         )
-        carried = _scan_by_key(combine, unit, scanned[order[-1]], keys[order[-1]], reverse)
+        carried = _scan_in_blocks(combine, unit, scanned[order[-1]], keys[order[-1]], reverse)
         carried = jax.lax.optimization_barrier(each(shift, carried, unit))
         result = extend(carried, keys == shift(keys[order[-1]], -1), result)
     return jax.lax.optimization_barrier(each(lambda x: x.T.ravel()[:size], result))
+
+
+# Before jax 0.11, the CPU's compiler drops barriers ahead of fusion.
+_scan_by_key = _scan_in_blocks if jax.__version_info__ >= (0, 11) else _scan_in_pairs
 
 
 def _cumsum(x: Array, keys: Array, reverse: bool) -> Array:
