@@ -3,4 +3,4 @@
 import os
 from pathlib import Path
 
-DATA = Path(os.environ.get("JAX_EXT_DATA") or Path(__file__).parents[2] / "shared" / "data")
+DATA = Path(os.environ.get("JAX_EXT_DATA") or Path(__file__).parents[1] / "data")
