@@ -28,7 +28,8 @@ def row_numbers(ids: Array, data: Array) -> Array:
     return against(jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape), data)
 
 
-def _take(table: Array, ids: Array) -> Array:
+def read_rows(table: Array, ids: Array) -> Array:
+    """`table[ids]`, with zeros for an id out of range."""
     if table.size == 0:
         return jnp.zeros((*ids.shape, *table.shape[1:]), table.dtype)
     return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
@@ -37,16 +38,16 @@ def _take(table: Array, ids: Array) -> Array:
 @jax.custom_jvp
 def take(table: Array, ids: Array) -> Array:
     """Rows of a table, or zeros. The table's gradient accumulates in at least float32."""
-    return _take(table, ids)
+    return read_rows(table, ids)
 
 
 @take.defjvp
 def _take_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
     table, ids = primals
     if table.dtype not in checks.FLOATS:
-        rows = _take(table, ids)
+        rows = read_rows(table, ids)
         return rows, jnp.zeros(rows.shape, jax.dtypes.float0)
-    return take(table, ids), _take(for_sums(tangents[0]), ids).astype(table.dtype)
+    return take(table, ids), read_rows(for_sums(tangents[0]), ids).astype(table.dtype)
 
 
 def total(data: Array, ids: Array, size: int) -> Array:

@@ -14,7 +14,8 @@ from jax_ext._core import checks, sharding, workspace
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext._core.signature import Signature
-from jax_ext.sparse._route import BACK, Route, read_rows, route_operands, to_row_order
+from jax_ext.scatter._rows import for_sums, read_rows
+from jax_ext.sparse._route import BACK, Route, route_operands, to_row_order
 
 # The weight gradient is split into at most this many partial sums, within about this much memory.
 _MAX_SPLITS = 1024
@@ -26,14 +27,10 @@ def _multiply(spec: str, a: Array, b: Array, exact: bool) -> Array:
     return jnp.einsum(spec, a, b, precision="highest" if exact else "default")
 
 
-def _widen(x: Array) -> Array:
-    return x.astype(checks.accumulator(x.dtype))
-
-
 def _conv_reference(
     features: Array, weight: Array, table: Array, order: Array, exact: bool, **_: Any
 ) -> Arrays:
-    features, weight = _widen(features), _widen(weight)
+    features, weight = for_sums(features), for_sums(weight)
 
     @jax.checkpoint  # or autodiff would keep the rows gathered for every tap
     def add_tap(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
@@ -49,7 +46,7 @@ def _conv_reference(
 def _gradient_reference(
     features: Array, out: Array, table: Array, order: Array, exact: bool, **_: Any
 ) -> Arrays:
-    features, out = _widen(features), jax.vmap(read_rows)(_widen(out), order)
+    features, out = for_sums(features), jax.vmap(read_rows)(for_sums(out), order)
 
     def of_tap(rows: Array) -> Array:
         linked = jnp.where(rows[..., None] >= 0, out, 0)

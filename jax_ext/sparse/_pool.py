@@ -11,8 +11,9 @@ from jax_ext._core import checks, sharding
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext.scatter._rows import for_sums, read_rows
 from jax_ext.sparse._maps import KernelMap, check_map
-from jax_ext.sparse._route import read_rows, to_row_order
+from jax_ext.sparse._route import to_row_order
 
 
 def _shapes(features: Any, order: Any, reduce: str, **_: Any) -> Shapes:
@@ -45,8 +46,7 @@ def _max(features: Array, table: Array) -> Arrays:
 
 
 def _reference(features: Array, table: Array, order: Array, reduce: str, **_: Any) -> Arrays:
-    wide = features.astype(checks.accumulator(features.dtype))
-    results = (_max if reduce == "max" else _mean)(wide, table)
+    results = (_max if reduce == "max" else _mean)(for_sums(features), table)
     return {name: to_row_order(x, order) for name, x in results.items()}
 
 

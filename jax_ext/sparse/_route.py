@@ -51,13 +51,6 @@ def route_operands(route: Route | None, back: Route | None) -> dict[str, Array]:
     return {p + name: x for p, r in pairs if r is not None for name, x in r._asdict().items()}
 
 
-def read_rows(x: Array, rows: Array) -> Array:
-    """`x[rows]`, with 0 for -1."""
-    if len(x) == 0:
-        return jnp.zeros((*rows.shape, *x.shape[1:]), x.dtype)
-    return x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-
 def to_row_order(x: Array, order: Array) -> Array:
     """From a value for each place to a value for each row."""
     return jnp.zeros_like(x).at[order].set(x, unique_indices=True)
