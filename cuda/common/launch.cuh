@@ -48,6 +48,11 @@ struct Grid {
   bool overlaps_previous = false;
 };
 
+inline Grid overlapping(Grid grid) {
+  grid.overlaps_previous = true;
+  return grid;
+}
+
 inline cudaLaunchConfig_t configure(const Grid& grid, cudaStream_t stream) {
   return {grid.blocks, grid.threads, grid.shared_bytes, stream};
 }

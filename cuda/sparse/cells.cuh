@@ -1,6 +1,7 @@
 // Finding cells: a hash table, and a filter that rules most absent ones out more cheaply.
 #pragma once
 
+#include "common/fill.h"
 #include "common/sort.h"
 #include "sparse/geometry.cuh"
 
@@ -15,8 +16,10 @@ class CellTable {
   CellTable(Call& call, int64_t slots, int64_t ids)
       : size_(std::min<int64_t>(slots, UINT32_MAX)), id_mask_((uint64_t{1} << bits_for(ids)) - 1) {
     slots_ = call.workspace.take<uint32_t>(call.batch() * size_);
-    fill_bytes(slots_, 0xff, call.batch() * size_ * sizeof(uint32_t), call.stream);
   }
+
+  // What must be filled before the first insertion.
+  Fill emptying(const Call& call) const { return {slots_, call.batch() * size_ * 4, 0xff}; }
 
   __host__ __device__ uint32_t size() const { return size_; }
 
@@ -26,15 +29,15 @@ class CellTable {
     return own;
   }
 
-  // Of the ids given for one cell, the lowest stays.
+  // Of the ids given for one cell, the lowest stays. Each other one is returned by exactly one
+  // call, which need not be its own. A call that meets no rival returns -1.
   template <typename CellOf>
-  __device__ void insert(const Cell& cell, int32_t id, CellOf cell_of) const {
+  __device__ int32_t insert(const Cell& cell, int32_t id, CellOf cell_of) const {
     for (Probe probe = start(cell);; advance(probe)) {
       const uint32_t entry = probe.tag | id, found = atomicCAS(slots_ + probe.slot, kEmpty, entry);
-      if (found == kEmpty) return;
+      if (found == kEmpty) return -1;
       if ((found & ~id_mask_) == probe.tag && cell_of(found & id_mask_) == cell) {
-        if (entry < found) atomicMin(slots_ + probe.slot, entry);
-        return;
+        return entry < found ? max(atomicMin(slots_ + probe.slot, entry), entry) & id_mask_ : id;
       }
     }
   }
@@ -108,8 +111,9 @@ class CellFilter {
  public:
   CellFilter(Call& call, int count) : size_(count) {
     words_ = call.workspace.take<unsigned long long>(call.batch() * size_);
-    fill_bytes(words_, 0, call.batch() * size_ * sizeof(*words_), call.stream);
   }
+
+  Fill emptying(const Call& call) const { return {words_, call.batch() * size_ * 8, 0}; }
 
   __device__ CellFilter of_sample(int64_t sample) const {
     CellFilter own = *this;
@@ -158,7 +162,13 @@ struct RowIndex {
   }
 };
 
-// Indexes the rows that lie inside `shape`. Defined in find.cu.
-RowIndex index_rows(Call& call, const Tensor& coords, const Shape& shape);
+// Where to say which rows count: those that are inside the grid and first in their cell.
+struct Census {
+  bool* valid = nullptr;
+  int32_t* duplicates = nullptr;  // for each sample
+};
+
+// Indexes the rows that lie inside `shape`. The next kernel may overlap this. Defined in find.cu.
+RowIndex index_rows(Call& call, const Tensor& coords, const Shape& shape, Census census = {});
 
 }  // namespace jax_ext

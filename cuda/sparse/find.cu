@@ -7,14 +7,21 @@ namespace {
 // A warp waits for its longest probe: keep the table airy.
 constexpr int kSlotsPerRow = 4;
 
-__global__ void insert_rows(RowIndex index, Shape shape) {
+__global__ void insert_rows(RowIndex index, Shape shape, Census census) {
+  let_next_kernel_start();
   const auto [sample, row] = this_item(index.count);
   if (row >= index.count) return;
   const Cell* cells = index.cells + sample * index.count;
   const Cell cell = cells[row];
-  if (!shape.holds(cell)) return;
-  index.filter.of_sample(sample).insert(cell);
-  index.table.of_sample(sample).insert(cell, row, [&](int32_t other) { return cells[other]; });
+  wait_for_previous_kernel();  // which empties the index
+  int32_t rejected = row;
+  if (shape.holds(cell)) {
+    index.filter.of_sample(sample).insert(cell);
+    rejected =
+        index.table.of_sample(sample).insert(cell, row, [&](int32_t id) { return cells[id]; });
+    if (census.valid && rejected >= 0) atomicAdd(census.duplicates + sample, 1);
+  }
+  if (census.valid && rejected >= 0) census.valid[sample * index.count + rejected] = false;
 }
 
 __global__ void find_rows(RowIndex index, const Cell* queries, int count, int32_t* rows) {
@@ -34,12 +41,19 @@ JAX_EXT_HANDLER(sparse_find);
 
 }  // namespace
 
-RowIndex index_rows(Call& call, const Tensor& coords, const Shape& shape) {
+RowIndex index_rows(Call& call, const Tensor& coords, const Shape& shape, Census census) {
   const int count = coords.dim(-2);
   const RowIndex index = {coords.as<Cell>(), count,
                           CellTable(call, int64_t{count} * kSlotsPerRow, count),
                           CellFilter(call, count)};
-  launch(insert_rows, item_grid(call.batch(), count), call.stream, index, shape);
+  const int64_t counted = census.valid ? call.batch() : 0;
+  fill_together({index.table.emptying(call),
+                 index.filter.emptying(call),
+                 {census.valid, counted * count, true},
+                 {census.duplicates, counted * 4, 0}},
+                call.stream);
+  launch(insert_rows, overlapping(item_grid(call.batch(), count)), call.stream, index, shape,
+         census);
   return index;
 }
 

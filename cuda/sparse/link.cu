@@ -14,17 +14,14 @@ namespace {
 constexpr int kWindowRows = 1 << 18;
 constexpr int kTogether = 3;  // look-ups along x that a thread has in flight
 
-// One direction of the map: `geometry` leads from each of `rows` to the `sources` that it reads.
+// One direction of the map: `geometry` leads from each row's cell to the `sources` that it reads.
 struct Direction {
-  RowIndex rows, sources;
+  const Cell* cells;
+  const bool* valid;  // null if the cells are distinct
+  int rows;
+  RowIndex sources;
   Geometry geometry;
   int own_tap = -1;  // through which a row reads itself, and needs no look-up
-};
-
-// Where to say which rows count. Null for rows that are known to be distinct.
-struct Census {
-  bool* valid = nullptr;
-  int32_t* duplicates = nullptr;
 };
 
 // A row's sort key: its sample and window, then one bit for each tap, or for several if many.
@@ -90,20 +87,14 @@ __device__ uint32_t likely_taps(const Geometry& geometry, const CellFilter& filt
 }
 
 __global__ void __launch_bounds__(kItemThreads, 4)
-    make_keys(Direction direction, const __grid_constant__ KeyLayout layout, Census census,
-              uint32_t* keys, int32_t* rows) {
-  const Item item = this_item(direction.rows.count);
-  if (item.index >= direction.rows.count) return;
-  const int64_t at = item.sample * direction.rows.count + item.index;
-  const Cell cell = direction.rows.cells[at];
-  bool valid = direction.geometry.shape.holds(cell);
-  if (census.valid) {
-    if (valid && direction.rows.find(item.sample, cell) != item.index) {
-      atomicAdd(census.duplicates + item.sample, 1);
-      valid = false;
-    }
-    census.valid[at] = valid;
-  }
+    make_keys(Direction direction, const __grid_constant__ KeyLayout layout, uint32_t* keys,
+              int32_t* rows) {
+  wait_for_previous_kernel();  // which indexes the sources
+  const Item item = this_item(direction.rows);
+  if (item.index >= direction.rows) return;
+  const int64_t at = item.sample * direction.rows + item.index;
+  const Cell cell = direction.cells[at];
+  const bool valid = direction.valid ? direction.valid[at] : direction.geometry.shape.holds(cell);
   const CellFilter filter = direction.sources.filter.of_sample(item.sample);
   const uint32_t used = valid ? likely_taps(direction.geometry, filter, layout, cell) : 0;
   keys[at] = layout.key(item.sample, item.index, used);
@@ -113,14 +104,15 @@ __global__ void __launch_bounds__(kItemThreads, 4)
 __global__ void __launch_bounds__(kItemThreads, 4)
     write_route(Direction direction, const __grid_constant__ KeyLayout layout, const uint32_t* keys,
                 const int32_t* order, int32_t* table, uint32_t* masks) {
-  const int rows = direction.rows.count, taps = direction.geometry.taps;
+  wait_for_previous_kernel();  // the last of the sort
+  const int rows = direction.rows, taps = direction.geometry.taps;
   const auto [sample, place] = this_item(rows);
   if (place - lane_id() >= rows) return;
   const bool real = place < rows;
   const int64_t first = sample * rows;
   const uint32_t used = real ? layout.used(keys[first + place]) : 0;
   const int32_t row = used ? order[first + place] : 0;
-  const Cell cell = direction.rows.cells[first + row];
+  const Cell cell = direction.cells[first + row];
   const CellTable index = direction.sources.table.of_sample(sample);
   const Cell* cells = direction.sources.cells + sample * direction.sources.count;
   table += first * taps + place;
@@ -172,34 +164,46 @@ __global__ void __launch_bounds__(kItemThreads, 4)
   }
 }
 
-void build_route(Call& call, const Direction& direction, Census census, const std::string& prefix) {
+void build_route(Call& call, const Direction& direction, const std::string& prefix) {
+  require(direction.geometry.taps <= kMaxTaps, "the kernel has too many taps");
   Workspace scratch = call.workspace;
-  const int64_t count = call.batch() * direction.rows.count;
+  const int64_t count = call.batch() * direction.rows;
   uint32_t *keys = scratch.take<uint32_t>(count), *sorted_keys = scratch.take<uint32_t>(count);
   int32_t *rows = scratch.take<int32_t>(count),
           *order = call.output(prefix + "order").as<int32_t>();
-  const KeyLayout layout(direction.geometry, call.batch(), direction.rows.count);
-  const Grid grid = item_grid(call.batch(), direction.rows.count);
-  launch(make_keys, grid, call.stream, direction, layout, census, keys, rows);
+  const KeyLayout layout(direction.geometry, call.batch(), direction.rows);
+  const Grid grid = overlapping(item_grid(call.batch(), direction.rows));
+  launch(make_keys, grid, call.stream, direction, layout, keys, rows);
   sort_pairs(keys, sorted_keys, rows, order, count, layout.bits, scratch, call.stream);
   launch(write_route, grid, call.stream, direction, layout, sorted_keys, order,
          call.output(prefix + "table").as<int32_t>(), call.output(prefix + "masks").as<uint32_t>());
 }
 
+void link_back(Call& call, const bool* valid) {
+  const Geometry onward(call);
+  const Tensor coords = call.input("coords");
+  const RowIndex outputs = index_rows(call, call.input("out_coords"), onward.out_shape);
+  const int rows = coords.dim(-2);
+  build_route(call, {coords.as<Cell>(), valid, rows, outputs, onward}, "back_");
+}
+
 void sparse_link(Call& call) {
-  const Geometry onward(call), reversed(call, true);
-  require(onward.taps <= kMaxTaps, "the kernel has too many taps");
-  const Tensor out_coords = call.input("out_coords"), duplicates = call.output("duplicates");
-  const Census census = {call.output("valid").as<bool>(), duplicates.as<int32_t>()};
-  fill_bytes(duplicates.data, 0, duplicates.bytes(), call.stream);
-  const RowIndex inputs = index_rows(call, call.input("coords"), onward.shape);
-  if (!out_coords)
-    return build_route(call, {inputs, inputs, reversed, onward.taps / 2}, census, "");
-  const RowIndex outputs = index_rows(call, out_coords, onward.out_shape);
-  build_route(call, {outputs, inputs, reversed}, {}, "");
-  build_route(call, {inputs, outputs, onward}, census, "back_");
+  const Geometry reversed(call, true);
+  const Census census = {call.output("valid").as<bool>(), call.output("duplicates").as<int32_t>()};
+  const RowIndex inputs = index_rows(call, call.input("coords"), reversed.out_shape, census);
+  if (const Tensor out_coords = call.input("out_coords")) {
+    const int rows = out_coords.dim(-2);
+    build_route(call, {out_coords.as<Cell>(), nullptr, rows, inputs, reversed}, "");
+  } else {
+    const int centre = reversed.taps / 2;
+    build_route(call, {inputs.cells, census.valid, inputs.count, inputs, reversed, centre}, "");
+  }
+  if (call.output("back_table")) link_back(call, census.valid);  // as exported programs may ask
 }
 JAX_EXT_HANDLER(sparse_link);
+
+void sparse_link_back(Call& call) { link_back(call, call.input("valid").as<bool>()); }
+JAX_EXT_HANDLER(sparse_link_back);
 
 }  // namespace
 }  // namespace jax_ext

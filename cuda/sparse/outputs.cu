@@ -223,7 +223,8 @@ void sparse_outputs(Call& call) {
   const Keys keys = {call.workspace.take<Key>(samples * most),
                      call.workspace.take<int32_t>(samples * capacity),
                      call.workspace.take<Tally>(samples), most, capacity};
-  fill_bytes(keys.tallies, 0, samples * sizeof(Tally), call.stream);
+  fill_together({table.emptying(call), {keys.tallies, samples * int64_t{sizeof(Tally)}, 0}},
+                call.stream);
 
   launch(insert_outputs, item_grid(samples, rows), call.stream, cells, rows, geometry, table);
   launch(collect_keys, item_grid(samples, ceil_div(int64_t{table.size()}, kSlotsPerThread)),

@@ -35,6 +35,8 @@ class Kernel:
         must be a sum over rows, since devices compute it in parts. `vmap` adds rows where it can,
         so a table is not broadcast.
       optional: the results that the handler can leave out. Unused ones are never written.
+      carried: the operands that only derivatives read. The handler does not get them, so XLA need
+        not compute them for a program that takes none.
       aliases: `{operand: result}` that share a buffer.
       workspace: returns the bytes of scratch memory for `batch` elements, an extra keyword.
       indexed: returns the longest axis that the handler indexes in int32 with the batch folded in.
@@ -51,6 +53,7 @@ class Kernel:
         *,
         tables: Collection[str] = (),
         optional: Collection[str] = (),
+        carried: Collection[str] = (),
         aliases: Mapping[str, str] | None = None,
         workspace: Callable[..., int] | None = None,
         indexed: Callable[..., int] | None = None,
@@ -61,7 +64,7 @@ class Kernel:
         self.shapes, self.reference = shapes, reference
         self.tables, self.optional, self.aliases = frozenset(tables), optional, aliases or {}
         self.workspace, self.indexed, self.worthwhile = workspace, indexed, worthwhile
-        self.strategy = strategy
+        self.carried, self.strategy = carried, strategy
         self._eager = functools.lru_cache(256)(lambda sig: jax.jit(self._binder(sig)))
 
         self.primitive = p = Primitive(self.target)

@@ -124,6 +124,9 @@ def _encode(value: Any) -> Any:
 
 def _custom_call(kernel: Kernel, ctx: Any, values: Sequence[Any], sig: Signature) -> Any:
     scratch = _workspace(kernel, ctx, sig)
+    read = [i for i, name in enumerate(sig.inputs) if name not in kernel.carried]
+    values, ctx = [values[i] for i in read], ctx.replace(avals_in=[ctx.avals_in[i] for i in read])
+    sig = sig.replace(inputs=tuple(sig.inputs[i] for i in read))
     types = [*ctx.avals_out, *scratch]
     attrs = dict(
         sig.attrs,

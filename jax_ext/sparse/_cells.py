@@ -1,4 +1,4 @@
-"""The three kernels that work on coords: finding rows, listing outputs, and linking the two."""
+"""The kernels that work on coords: finding rows, listing outputs, and linking the two."""
 
 import math
 from typing import Any
@@ -56,29 +56,42 @@ outputs = Kernel(
 )
 
 
-def _sides(coords: Any, out_coords: Any = None, **_: Any) -> dict[str, int]:
-    """The rows of each route, by its prefix."""
-    return {"": len(coords)} if out_coords is None else {"": len(out_coords), BACK: len(coords)}
+def _route_rows(coords: Any, out_coords: Any = None, **_: Any) -> int:
+    return len(coords if out_coords is None else out_coords)
+
+
+def _most_rows(coords: Any, **rest: Any) -> int:
+    return max(len(coords), _route_rows(coords, **rest))
 
 
 def _link_shapes(coords: Any, kernel_size: Any, **rest: Any) -> Shapes:
-    shapes = {"valid": (coords.shape[:1], jnp.bool_), "duplicates": ((), jnp.int32)}
-    for prefix, rows in _sides(coords, **rest).items():
-        shapes |= route_shapes(rows, math.prod(kernel_size), prefix)
-    return shapes
+    census = {"valid": (coords.shape[:1], jnp.bool_), "duplicates": ((), jnp.int32)}
+    return census | route_shapes(_route_rows(coords, **rest), math.prod(kernel_size))
 
 
-def _link_workspace(batch: int, **keywords: Any) -> int:
-    counts = [batch * rows for rows in _sides(**keywords).values()]
-    sorting = workspace.pieces(*[4 * max(counts)] * 3, workspace.sort_bytes(max(counts)))
-    return sum(map(_index_workspace, counts)) + sorting
+def _route_workspace(rows: int, sources: int) -> int:
+    sorting = workspace.pieces(*[4 * rows] * 3, workspace.sort_bytes(rows))
+    return _index_workspace(sources) + sorting
 
 
-# The routes between `coords` and `out_coords`. Without the latter, the map is submanifold.
+# The route by which `out_coords` read `coords`. Without the former, the map is submanifold.
 link = Kernel(
     "sparse_link",
     _link_shapes,
     reference.link,
-    workspace=_link_workspace,
-    indexed=lambda **keywords: max(_sides(**keywords).values()),
+    workspace=lambda batch, coords, **rest: _route_workspace(
+        batch * _route_rows(coords, **rest), batch * len(coords)
+    ),
+    indexed=_most_rows,
+)
+
+# The opposite route. It is a call of its own so that XLA can drop it where nothing reads it.
+link_back = Kernel(
+    "sparse_link_back",
+    lambda coords, kernel_size, **_: route_shapes(len(coords), math.prod(kernel_size), BACK),
+    reference.link_back,
+    workspace=lambda batch, coords, out_coords, **_: _route_workspace(
+        batch * len(coords), batch * len(out_coords)
+    ),
+    indexed=_most_rows,
 )

@@ -99,27 +99,34 @@ def outputs(coords: Array, capacity: int, **attrs: Any) -> Arrays:
     }
 
 
+def _pairs(coords: Array, real: Array, ends: Array, geometry: Geometry) -> tuple[Array, Array]:
+    """For each row, taps [N, reach] and the rows of `ends` that they lead to, or -1."""
+    taps, cells = _targets(coords, real, geometry)
+    return taps, find(ends, cells, geometry.out_shape)["rows"]
+
+
+def _route(shape: tuple[int, int], taps: Array, places: Array, sources: Array) -> Route:
+    places = jnp.where((places >= 0) & (sources >= 0), places, shape[1])
+    table = jnp.full(shape, -1, jnp.int32).at[taps, places].set(sources, mode="drop")
+    return Route.in_row_order(table)
+
+
 def link(coords: Array, out_coords: Array | None = None, **attrs: Any) -> Arrays:
     geometry, rows = Geometry(**attrs), jnp.arange(len(coords), dtype=jnp.int32)
     real = inside(coords, geometry.shape)
-    taps, cells = _targets(coords, real, geometry)
-    ends = coords if out_coords is None else out_coords
-    outs = find(ends, cells, geometry.out_shape)["rows"]
+    taps, outs = _pairs(coords, real, coords if out_coords is None else out_coords, geometry)
     if out_coords is None:
         valid = outs[:, geometry.taps // 2] == rows
+        route = Route.in_row_order(jnp.where(valid[:, None], outs, -1).T[::-1])
     else:
         valid = find(coords, coords, geometry.shape)["rows"] == rows
-    outs = jnp.where(valid[:, None], outs, -1)
-
-    def route(count: int, places: Array, partners: Array) -> Route:
-        table = jnp.full((geometry.taps, count), -1, jnp.int32)
-        places = jnp.where(outs >= 0, places, count)
-        return Route.in_row_order(table.at[taps, places].set(partners, mode="drop"))
-
-    if out_coords is None:
-        routes = route_operands(Route.in_row_order(outs.T[::-1]), None)
-    else:
-        ins = rows[:, None]
-        routes = route_operands(route(len(ends), outs, ins), route(len(rows), ins, outs))
+        ins = jnp.where(valid, rows, -1)[:, None]
+        route = _route((geometry.taps, len(out_coords)), taps, outs, ins)
     duplicates = (real & ~valid).sum(dtype=jnp.int32)
-    return {"valid": valid, "duplicates": duplicates, **routes}
+    return {"valid": valid, "duplicates": duplicates, **route_operands(route, None)}
+
+
+def link_back(coords: Array, valid: Array, out_coords: Array, **attrs: Any) -> Arrays:
+    geometry, rows = Geometry(**attrs), jnp.arange(len(coords), dtype=jnp.int32)
+    taps, outs = _pairs(coords, valid, out_coords, geometry)
+    return route_operands(None, _route((geometry.taps, len(coords)), taps, rows[:, None], outs))

@@ -15,7 +15,7 @@ from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext._core.signature import Signature
 from jax_ext.scatter._rows import for_sums, read_rows
-from jax_ext.sparse._route import BACK, Route, route_operands, to_row_order
+from jax_ext.sparse._route import BACK, BACK_OPERANDS, Route, route_operands, to_row_order
 
 # The weight gradient is split into at most this many partial sums, within about this much memory.
 _MAX_SPLITS = 1024
@@ -97,6 +97,7 @@ gather_gemm = Kernel(
     _conv_shapes,
     _conv_reference,
     tables=["weight"],
+    carried=BACK_OPERANDS,
     workspace=_conv_workspace,
     indexed=_most_rows,
 )
@@ -105,6 +106,7 @@ weight_gradient = Kernel(
     _gradient_shapes,
     _gradient_reference,
     tables=["weight"],
+    carried=BACK_OPERANDS,
     workspace=_gradient_workspace,
     indexed=_most_rows,
 )

@@ -106,8 +106,11 @@ def _build(
     if capacity is not None:
         new = _cells.outputs(dict(coords=coords), capacity=capacity, **options)
         checks.overflow(op, "output rows", new["dropped"], capacity, on_overflow)
-    links = _cells.link(dict(coords=coords, out_coords=new.get("out_coords")), **options)
+    ends = dict(coords=coords, out_coords=new.get("out_coords"))
+    links = _cells.link(ends, **options)
     report_duplicates(op, links["duplicates"], on_overflow)
+    if new:
+        links |= _cells.link_back(dict(ends, valid=links["valid"]), **options)
     back = Route.named(links, BACK)
     return KernelMap(
         coords=new.get("out_coords", coords),

@@ -13,7 +13,7 @@ from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext.scatter._rows import for_sums, read_rows
 from jax_ext.sparse._maps import KernelMap, check_map
-from jax_ext.sparse._route import to_row_order
+from jax_ext.sparse._route import BACK_OPERANDS, to_row_order
 
 
 def _shapes(features: Any, order: Any, reduce: str, **_: Any) -> Shapes:
@@ -52,7 +52,9 @@ def _reference(features: Array, table: Array, order: Array, reduce: str, **_: An
 
 _SAVED = ("winners", "counts")
 _pool = Differentiable(
-    Kernel("sparse_pool", _shapes, _reference, optional=_SAVED), wrt=["features"], saved=_SAVED
+    Kernel("sparse_pool", _shapes, _reference, optional=_SAVED, carried=BACK_OPERANDS),
+    wrt=["features"],
+    saved=_SAVED,
 )
 
 

@@ -8,6 +8,7 @@ from jax import Array
 GROUP_ROWS = 32  # kGroupRows in cuda/sparse/route.cuh
 MASK_BITS = 32
 BACK = "back_"  # prefixes the operands that hold the opposite direction
+BACK_OPERANDS = (BACK + "table", BACK + "order", BACK + "masks")
 
 
 class Route(NamedTuple):

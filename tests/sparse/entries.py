@@ -103,12 +103,24 @@ def pool(op, reduce):
 
 
 def new_rows(layer):
+    """Pooling values back onto the old rows checks the reverse route."""
+
+    def call(coords, values, implementation):
+        kernel_map = layer.ours(coords, implementation)
+        back = sparse.avg_pool(values, kernel_map.inverse(), implementation=implementation)
+        return oracles.public(kernel_map), back
+
+    def oracle(coords, values):
+        kernel_map = layer.oracle(coords)
+        back = oracles.pool(np.mean, values, kernel_map.inverse())
+        return oracles.public(kernel_map), back
+
     return Entry(
         f"{layer.kind}_map",
-        lambda rng: dict(coords=draw_coords(rng)),
-        lambda coords, implementation: oracles.public(layer.ours(coords, implementation)),
-        lambda coords: oracles.public(layer.oracle(coords)),
-        ["sparse_outputs", "sparse_link"],
+        lambda rng: dict(coords=draw_coords(rng), values=rng.normal(size=(layer.capacity, 2))),
+        call,
+        oracle,
+        ["sparse_outputs", "sparse_link", "sparse_link_back", "sparse_pool"],
         empty=[no_rows],
         dtypes=["float32"],
     )

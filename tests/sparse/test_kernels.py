@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 from jax_ext import sparse
+from jax_ext._core.kernel import Kernel
+from jax_ext.sparse import _cells, _geometry
+from jax_ext.sparse._route import BACK, route_shapes
 from tests.sparse import oracles
 from tests.sparse.oracles import Layer
 from tests.support import TOLERANCE, assert_close, precision_of
@@ -79,6 +82,31 @@ def test_samples_of_a_vmap_overflow_apart():
     found = jax.jit(jax.vmap(lambda c: oracles.public(OVERFLOW.ours(c, "cuda"))))(coords)
     wanted = [oracles.public(OVERFLOW.oracle(c)) for c in coords]
     assert_close(found, [np.stack(x) for x in zip(*wanted, strict=True)])
+
+
+def test_of_thousands_of_rows_in_one_cell_the_first_counts():
+    coords = np.zeros((3, 5001, 4), np.int32)
+    coords[..., 3] = np.random.default_rng(7).integers(-1, 6, coords.shape[:2])
+    found = jax.jit(jax.vmap(lambda c: oracles.public(SUBMANIFOLD.ours(c, "cuda"))))(coords)
+    wanted = [oracles.public(SUBMANIFOLD.oracle(c)) for c in coords]
+    assert_close(found, [np.stack(x) for x in zip(*wanted, strict=True)])
+
+
+def test_one_call_for_both_routes_as_exported_programs_make():
+    coords = oracles.random_coords(np.random.default_rng(8), 171, DOWN.shape)
+    apart = DOWN.ours(coords, "cuda")
+    link = _cells.link
+    both = Kernel(
+        link.name,
+        lambda **keywords: link.shapes(**keywords) | route_shapes(len(coords), 27, BACK),
+        link.reference,
+        workspace=lambda **keywords: 2 * link.workspace(**keywords),
+    )
+    geometry = _geometry.strided("", DOWN.shape, DOWN.kernel, DOWN.stride, DOWN.padding, 1)
+    operands = dict(coords=jnp.asarray(coords), out_coords=apart.coords)
+    together = both(operands, implementation="cuda", **geometry._asdict())
+    for name, expected in apart._operands().items():
+        np.testing.assert_array_equal(together[name], expected)
 
 
 @pytest.mark.parametrize(("layer", "channels"), [(WIDE, 3), (OVERFLOW, 8)])

@@ -57,6 +57,21 @@ def test_links_both_ways_at_the_edges_of_a_vast_grid(layer, implementation, coor
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("pools", [False, True])
+def test_the_reverse_route_is_built_only_where_it_is_read(pools):
+    def total(features, coords):
+        down = sparse.conv_map(coords, (1, 1, 3), 1, capacity=2, implementation="cuda")
+        if pools:
+            return sparse.avg_pool(features, down, implementation="cuda").sum()
+        return sparse.conv(features, np.ones((1,) * 5, "f"), down, implementation="cuda").sum()
+
+    text = lambda fn: jax.jit(fn).lower(np.ones((2, 1), "f"), PAIR).compile().as_text()
+    target = 'custom_call_target="jax_ext_sparse_link_back"'
+    assert target not in text(total)
+    assert target in text(jax.grad(total))
+
+
 @both_paths
 def test_int64_coords_never_wrap(implementation):
     coords = np.array([[2**32, 0, 0, 0], [0, 0, 0, 2**32 + 1], [0, 0, 0, 1]])

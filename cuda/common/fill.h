@@ -1,0 +1,19 @@
+// Filling several buffers in one launch, which takes less time than a memset for each.
+#pragma once
+
+#include <initializer_list>
+
+#include "common/call.h"
+
+namespace jax_ext {
+
+struct Fill {
+  void* data;
+  int64_t bytes;
+  uint8_t value;
+};
+
+// At most four. The next kernel may overlap this one.
+void fill_together(std::initializer_list<Fill> fills, cudaStream_t stream);
+
+}  // namespace jax_ext
