@@ -14,7 +14,15 @@ from benchmarks.sparse import workloads
 from jax_ext import sparse
 from tests.sparse import oracles
 from tests.sparse.oracles import Layer
-from tests.support import assert_close, both_paths, cuda_text, data_path, needs_kernels
+from tests.support import (
+    TOLERANCE,
+    assert_close,
+    both_paths,
+    cuda_text,
+    data_path,
+    needs_kernels,
+    precision_of,
+)
 
 LINE = Layer("submanifold", (1, 1, 9), (1, 1, 3))
 LINE_COORDS = np.array([[0, 0, 0, x] for x in (0, 1, 2, 3, 7, -1)])
@@ -61,6 +69,38 @@ def test_values_and_gradients_equal_the_dense_convolution(kind, seed, implementa
         return out, pull(jnp.cos(out))
 
     assert_close(*jax.jit(lambda: (with_gradients(ours), with_gradients(dense)))())
+
+
+@both_paths
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "dtype", "precision"),
+    [
+        (1024, 1024, "float16", None),
+        (1031, 1100, "bfloat16", None),
+        (2049, 130, "float32", None),
+        (1, 4097, "float32", "highest"),
+        (1025, 67, "float64", None),
+    ],
+)
+def test_a_thousand_channels_and_more(inputs, outputs, dtype, precision, implementation):
+    rng, layer = np.random.default_rng(0), Layer("submanifold", (2, 3, 20), (1, 3, 3))
+    coords = oracles.random_coords(rng, 150, layer.shape)
+    shapes = (len(coords), inputs), (*layer.kernel, inputs, outputs), (len(coords), outputs)
+    features, weight, cotangent = (rng.normal(size=s).astype(jnp.dtype(dtype)) for s in shapes)
+
+    @jax.jit
+    def run(coords, features, weight, cotangent):
+        kernel_map = layer.ours(coords, implementation)
+        options = dict(precision=precision, implementation=implementation)
+        out, pull = jax.vjp(lambda *x: sparse.conv(*x, kernel_map, **options), features, weight)
+        return out, pull(cotangent)
+
+    with precision_of(dtype):
+        found = run(coords, features, weight, cotangent)
+    expected = layer.oracle(coords)
+    gradients = oracles.conv_gradients(features, weight, expected, cotangent)
+    tolerance = 1e-3 if (dtype, precision) == ("float32", None) else TOLERANCE[dtype]
+    assert_close(found, (oracles.conv(features, weight, expected), gradients), tolerance)
 
 
 @both_paths
