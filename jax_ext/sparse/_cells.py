@@ -86,6 +86,7 @@ link = Kernel(
 )
 
 # The opposite route. It is a call of its own so that XLA can drop it where nothing reads it.
+# The handler looks the `valid` coords up again; the reference inverts the `table` and `order`.
 link_back = Kernel(
     "sparse_link_back",
     lambda coords, kernel_size, **_: route_shapes(len(coords), math.prod(kernel_size), BACK),

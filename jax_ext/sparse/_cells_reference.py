@@ -99,12 +99,6 @@ def outputs(coords: Array, capacity: int, **attrs: Any) -> Arrays:
     }
 
 
-def _pairs(coords: Array, real: Array, ends: Array, geometry: Geometry) -> tuple[Array, Array]:
-    """For each row, taps [N, reach] and the rows of `ends` that they lead to, or -1."""
-    taps, cells = _targets(coords, real, geometry)
-    return taps, find(ends, cells, geometry.out_shape)["rows"]
-
-
 def _route(shape: tuple[int, int], taps: Array, places: Array, sources: Array) -> Route:
     places = jnp.where((places >= 0) & (sources >= 0), places, shape[1])
     table = jnp.full(shape, -1, jnp.int32).at[taps, places].set(sources, mode="drop")
@@ -114,7 +108,8 @@ def _route(shape: tuple[int, int], taps: Array, places: Array, sources: Array) -
 def link(coords: Array, out_coords: Array | None = None, **attrs: Any) -> Arrays:
     geometry, rows = Geometry(**attrs), jnp.arange(len(coords), dtype=jnp.int32)
     real = inside(coords, geometry.shape)
-    taps, outs = _pairs(coords, real, coords if out_coords is None else out_coords, geometry)
+    taps, cells = _targets(coords, real, geometry)
+    outs = find(coords if out_coords is None else out_coords, cells, geometry.out_shape)["rows"]
     if out_coords is None:
         valid = outs[:, geometry.taps // 2] == rows
         route = Route.in_row_order(jnp.where(valid[:, None], outs, -1).T[::-1])
@@ -126,7 +121,6 @@ def link(coords: Array, out_coords: Array | None = None, **attrs: Any) -> Arrays
     return {"valid": valid, "duplicates": duplicates, **route_operands(route, None)}
 
 
-def link_back(coords: Array, valid: Array, out_coords: Array, **attrs: Any) -> Arrays:
-    geometry, rows = Geometry(**attrs), jnp.arange(len(coords), dtype=jnp.int32)
-    taps, outs = _pairs(coords, valid, out_coords, geometry)
-    return route_operands(None, _route((geometry.taps, len(coords)), taps, rows[:, None], outs))
+def link_back(coords: Array, table: Array, order: Array, **_: Any) -> Arrays:
+    taps = jnp.arange(len(table), dtype=jnp.int32)[:, None]
+    return route_operands(None, _route((len(table), len(coords)), taps, table, order[None]))

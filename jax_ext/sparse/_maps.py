@@ -110,7 +110,8 @@ def _build(
     links = _cells.link(ends, **options)
     report_duplicates(op, links["duplicates"], on_overflow)
     if new:
-        links |= _cells.link_back(dict(ends, valid=links["valid"]), **options)
+        onward = {name: links[name] for name in ("valid", "table", "order")}
+        links |= _cells.link_back(ends | onward, **options)
     back = Route.named(links, BACK)
     return KernelMap(
         coords=new.get("out_coords", coords),
