@@ -104,9 +104,7 @@ Stack<Pixel> take_stack(Workspace& workspace, int64_t images, Extent extent) {
 
 // The small levels of a pyramid take less time than a launch does, so each launch overlaps the one
 // before. Every kernel on such a grid must begin with `wait_for_previous_kernel`.
-inline Grid chained_grid(dim3 blocks, int threads) {
-  return {blocks, dim3(threads), 0, /*overlaps_previous=*/true};
-}
+inline Grid chained_grid(dim3 blocks, int threads) { return overlapping({blocks, dim3(threads)}); }
 
 struct Place {
   int image, y, x;

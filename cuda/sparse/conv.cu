@@ -190,10 +190,9 @@ void run(Call& call) {
 
   const int64_t runs = call.batch() * call.rows() * ceil_div(int64_t{route.rows}, Tile::kThreads);
   const Grid grid = {blocks_for(runs * sizes.tiles, 1), Tile::kThreads,
-                     Tile::kStages * sizeof(typename Tile::Stage),
-                     /*overlaps_previous=*/true};
-  launch(convolve<Tile>, grid, call.stream, features, packed, route, call.output("out").as<T>(),
-         sizes);
+                     Tile::kStages * sizeof(typename Tile::Stage)};
+  launch(convolve<Tile>, overlapping(grid), call.stream, features, packed, route,
+         call.output("out").as<T>(), sizes);
 }
 
 template <typename T>

@@ -8,7 +8,6 @@ from jax import Array
 GROUP_ROWS = 32  # kGroupRows in cuda/sparse/route.cuh
 MASK_BITS = 32
 BACK = "back_"  # prefixes the operands that hold the opposite direction
-BACK_OPERANDS = (BACK + "table", BACK + "order", BACK + "masks")
 
 
 class Route(NamedTuple):
@@ -36,6 +35,9 @@ class Route(NamedTuple):
         used = used.reshape(words, MASK_BITS, groups, GROUP_ROWS).any(3).astype(jnp.uint32)
         masks = (used << jnp.arange(MASK_BITS, dtype=jnp.uint32)[:, None]).sum(1, jnp.uint32)
         return cls(table, jnp.arange(rows, dtype=jnp.int32), masks.T)
+
+
+BACK_OPERANDS = tuple(BACK + name for name in Route._fields)
 
 
 def route_shapes(rows: int, taps: int, prefix: str = "") -> dict[str, Any]:
