@@ -13,16 +13,9 @@ from jax import lax
 from benchmarks.sparse import workloads
 from jax_ext import sparse
 from tests.sparse import oracles
+from tests.sparse.checks import check_conv
 from tests.sparse.oracles import Layer
-from tests.support import (
-    TOLERANCE,
-    assert_close,
-    both_paths,
-    cuda_text,
-    data_path,
-    needs_kernels,
-    precision_of,
-)
+from tests.support import assert_close, both_paths, cuda_text, data_path, needs_kernels
 
 LINE = Layer("submanifold", (1, 1, 9), (1, 1, 3))
 LINE_COORDS = np.array([[0, 0, 0, x] for x in (0, 1, 2, 3, 7, -1)])
@@ -85,22 +78,7 @@ def test_values_and_gradients_equal_the_dense_convolution(kind, seed, implementa
 def test_a_thousand_channels_and_more(inputs, outputs, dtype, precision, implementation):
     rng, layer = np.random.default_rng(0), Layer("submanifold", (2, 3, 20), (1, 3, 3))
     coords = oracles.random_coords(rng, 150, layer.shape)
-    shapes = (len(coords), inputs), (*layer.kernel, inputs, outputs), (len(coords), outputs)
-    features, weight, cotangent = (rng.normal(size=s).astype(jnp.dtype(dtype)) for s in shapes)
-
-    @jax.jit
-    def run(coords, features, weight, cotangent):
-        kernel_map = layer.ours(coords, implementation)
-        options = dict(precision=precision, implementation=implementation)
-        out, pull = jax.vjp(lambda *x: sparse.conv(*x, kernel_map, **options), features, weight)
-        return out, pull(cotangent)
-
-    with precision_of(dtype):
-        found = run(coords, features, weight, cotangent)
-    expected = layer.oracle(coords)
-    gradients = oracles.conv_gradients(features, weight, expected, cotangent)
-    tolerance = 1e-3 if (dtype, precision) == ("float32", None) else TOLERANCE[dtype]
-    assert_close(found, (oracles.conv(features, weight, expected), gradients), tolerance)
+    check_conv(layer, coords, inputs, outputs, dtype, precision, implementation)
 
 
 @both_paths

@@ -12,8 +12,9 @@ from jax_ext._core.kernel import Kernel
 from jax_ext.sparse import _cells, _geometry
 from jax_ext.sparse._route import BACK, route_shapes
 from tests.sparse import oracles
+from tests.sparse.checks import check_conv
 from tests.sparse.oracles import Layer
-from tests.support import TOLERANCE, assert_close, precision_of
+from tests.support import assert_close
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hostile]
 
@@ -26,26 +27,10 @@ UP = Layer("transposed", (3, 4, 5), (2, 2, 3), (2, 2, 2), (0, 0, 1), capacity=33
 VAST = Layer("conv", (HUGE,) * 3, (1, 3, 2), (1, 2, 1), (0, 1, 0), capacity=150)
 
 
-def check_conv(layer, coords, inputs, outputs, dtype, precision=None):
-    rng, expected = np.random.default_rng(0), layer.oracle(coords)
-    shapes = (len(coords), inputs), (*layer.kernel, inputs, outputs), (len(expected.valid), outputs)
-    features, weight, cotangent = (rng.normal(size=s).astype(jnp.dtype(dtype)) for s in shapes)
-    features[~expected.in_valid] = cotangent[~expected.valid] = np.nan
-
-    @jax.jit
-    def run(coords, features, weight, cotangent):
-        kernel_map = layer.ours(coords, "cuda")
-        conv = lambda *x: sparse.conv(*x, kernel_map, precision=precision, implementation="cuda")
-        out, pull = jax.vjp(conv, features, weight)
-        return oracles.public(kernel_map), out, pull(cotangent)
-
-    with precision_of(dtype):
-        found = run(coords, features, weight, cotangent)
-    gradients = oracles.conv_gradients(features, weight, expected, cotangent)
-    wanted = oracles.public(expected), oracles.conv(features, weight, expected), gradients
-    assert_close(
-        found, wanted, 1e-3 if (dtype, precision) == ("float32", None) else TOLERANCE[dtype]
-    )
+def check_stacked_maps(layer, coords):
+    found = jax.jit(jax.vmap(lambda c: oracles.public(layer.ours(c, "cuda"))))(coords)
+    wanted = [oracles.public(layer.oracle(c)) for c in coords]
+    assert_close(found, [np.stack(x) for x in zip(*wanted, strict=True)])
 
 
 @pytest.mark.parametrize(
@@ -79,17 +64,13 @@ def test_samples_of_a_vmap_overflow_apart():
     rng = np.random.default_rng(3)
     coords = np.stack([oracles.random_coords(rng, 67, OVERFLOW.shape) for _ in range(3)])
     coords[1, 9:] = -1
-    found = jax.jit(jax.vmap(lambda c: oracles.public(OVERFLOW.ours(c, "cuda"))))(coords)
-    wanted = [oracles.public(OVERFLOW.oracle(c)) for c in coords]
-    assert_close(found, [np.stack(x) for x in zip(*wanted, strict=True)])
+    check_stacked_maps(OVERFLOW, coords)
 
 
 def test_of_thousands_of_rows_in_one_cell_the_first_counts():
     coords = np.zeros((3, 5001, 4), np.int32)
     coords[..., 3] = np.random.default_rng(7).integers(-1, 6, coords.shape[:2])
-    found = jax.jit(jax.vmap(lambda c: oracles.public(SUBMANIFOLD.ours(c, "cuda"))))(coords)
-    wanted = [oracles.public(SUBMANIFOLD.oracle(c)) for c in coords]
-    assert_close(found, [np.stack(x) for x in zip(*wanted, strict=True)])
+    check_stacked_maps(SUBMANIFOLD, coords)
 
 
 def test_one_call_for_both_routes_as_exported_programs_make():
