@@ -14,4 +14,10 @@ NB_MODULE(_jax_ext_kernels, m) {
   m.attr("jaxlib_version") = JAX_EXT_JAXLIB;
   m.attr("nvcc_version") = JAX_EXT_NVCC;
   m.attr("architectures") = JAX_EXT_ARCHS;
+  // The newest CUDA that the driver supports, such as 13000, or 0 where there is no driver.
+  m.def("driver_version", [] {
+    int version = 0;
+    jax_ext::check(cudaDriverGetVersion(&version));
+    return version;
+  });
 }
