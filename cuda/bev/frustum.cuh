@@ -1,9 +1,9 @@
 // The sizes of a lift-splat call.
 #pragma once
 
-#include "scatter/rows.cuh"
+#include "common/rows.cuh"
 
-namespace jax_ext {
+namespace jax_ext::bev {
 
 // Points are [images, depths, height, width] and pixels are [images, height, width].
 struct Frustum {
@@ -23,4 +23,4 @@ struct Frustum {
   }
 };
 
-}  // namespace jax_ext
+}  // namespace jax_ext::bev

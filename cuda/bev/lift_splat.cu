@@ -1,9 +1,9 @@
 // Pooling depth * context into cells without storing the product.
 #include "bev/frustum.cuh"
-#include "scatter/atomics.cuh"
-#include "scatter/runs.cuh"
+#include "common/atomics.cuh"
+#include "common/runs.cuh"
 
-namespace jax_ext {
+namespace jax_ext::bev {
 namespace {
 
 // A sum over each cell's run of points, whose rows are made as they are read.
@@ -38,12 +38,9 @@ struct Splat : Summing<T, V> {
 template <typename T>
 void splat_runs(Call& call, const Frustum& frustum) {
   const Runs runs = find_runs(call);
-  dispatch_vector<kWidest<T>>(frustum.channels, [&](auto v) {
-    const Splat<T, v> op{{},
-                         frustum,
-                         call.input("depth").as<T>(),
-                         call.input("context").as<T>(),
-                         call.output("pooled").as<T>()};
+  const Tensor context = call.input("context"), pooled = call.output("pooled");
+  dispatch_vector<kWidest<T>>(frustum.channels, {context, pooled}, [&](auto v) {
+    const Splat<T, v> op{{}, frustum, call.input("depth").as<T>(), context.as<T>(), pooled.as<T>()};
     reduce_runs(runs, frustum.channels / v, op, call);
   });
 }
@@ -91,10 +88,10 @@ __device__ int shared_cell(const Vec<int, kStripRows>& cells) {
 
 template <typename T, int V>
 __global__ void __launch_bounds__(kStripThreads, sizeof(T) < 8 ? 4 : 1)
-    splat_strips(Ids ids, Frustum frustum, Layout layout, const T* depth, const T* context,
+    splat_strips(Ids ids, Frustum frustum, RowLayout layout, const T* depth, const T* context,
                  Acc<T>* pooled) {
   using A = Acc<T>;
-  const Place at(layout);
+  const RowPlace at(layout);
   const unsigned parts = ceil_div(frustum.depths, kStripDepths);
   const int first_depth = static_cast<unsigned>(at.tile) % parts * kStripDepths;
   const int64_t first_strip = static_cast<unsigned>(at.tile) / parts * int64_t{layout.groups};
@@ -165,16 +162,17 @@ __global__ void __launch_bounds__(kStripThreads, sizeof(T) < 8 ? 4 : 1)
 template <typename T>
 void splat_columns(Call& call, const Frustum& frustum) {
   const int64_t strips = frustum.images * ceil_div(frustum.height, kStripRows) * frustum.width;
-  with_accumulators<T>(call, call.output("pooled"), 0, [&](Acc<T>* pooled) {
-    dispatch_vector<kAddedAtOnce<T>>(frustum.channels, [&](auto v) {
-      Layout layout(frustum.channels / v, kStripThreads, kWarpSize);
+  const Tensor context = call.input("context"), pooled = call.output("pooled");
+  with_accumulators<T>(call, pooled, 0, [&](Acc<T>* sums) {
+    dispatch_vector<kAddedAtOnce<T>>(frustum.channels, {context, pooled}, [&](auto v) {
+      RowLayout layout(frustum.channels / v, kStripThreads, kWarpSize);
       layout.groups = std::min(layout.groups, kMostStrips);
       const Grid grid{
           layout.blocks(ceil_div(strips, layout.groups) * ceil_div(frustum.depths, kStripDepths)),
           dim3(layout.groups * layout.lanes),
           layout.groups * kStripStride * (sizeof(Acc<T>) + sizeof(int))};
       launch(splat_strips<T, v>, grid, call.stream, read_ids(call), frustum, layout,
-             call.input("depth").as<T>(), call.input("context").as<T>(), pooled);
+             call.input("depth").as<T>(), context.as<T>(), sums);
     });
   });
 }
@@ -190,4 +188,4 @@ void lift_splat(Call& call) {
 JAX_EXT_HANDLER(lift_splat);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::bev

@@ -3,7 +3,7 @@
 // cross the same cells, so that they share their reads of the cells' gradients.
 #include "bev/frustum.cuh"
 
-namespace jax_ext {
+namespace jax_ext::bev {
 namespace {
 
 constexpr int kPatch = 4;  // a block covers kPatch x kPatch pixels
@@ -133,6 +133,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 8 : 1)
 void lift_splat_backward(Call& call) {
   const Frustum frustum(call);
   const Ids ids = read_ids(call);
+  const Tensor context = call.input("context"), d_pooled = call.input("d_pooled");
+  const Tensor d_context = call.output("d_context");
   const int64_t patches =
       frustum.images * ceil_div(frustum.height, kPatch) * ceil_div(frustum.width, kPatch);
   dispatch_float(call.input("depth").dtype, [&](auto tag) {
@@ -144,10 +146,9 @@ void lift_splat_backward(Call& call) {
     } else {
       partial = call.workspace.take<Acc<T>>(ids.rows);
     }
-    const Gradients<T> g{call.input("depth").as<T>(),      call.input("context").as<T>(),
-                         call.input("d_pooled").as<T>(),   d_depth,
-                         call.output("d_context").as<T>(), partial};
-    dispatch_vector<kWidest<Acc<T>>>(frustum.channels, [&](auto v) {
+    const Gradients<T> g{call.input("depth").as<T>(), context.as<T>(), d_pooled.as<T>(), d_depth,
+                         d_context.as<T>(),           partial};
+    dispatch_vector<kWidest<Acc<T>>>(frustum.channels, {context, d_pooled, d_context}, [&](auto v) {
       launch(walk_rays<T, v>, {blocks_for(patches, 1), kThreads}, call.stream, ids, frustum, g);
     });
   });
@@ -155,4 +156,4 @@ void lift_splat_backward(Call& call) {
 JAX_EXT_HANDLER(lift_splat_backward);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::bev

@@ -46,13 +46,36 @@ void dispatch_bool(bool value, Fn&& fn) {
 
 // N values that move in the widest accesses, of up to 16 bytes, that divide their size.
 template <typename T, int N>
-struct alignas(std::gcd(sizeof(T) * N, size_t{16})) Vec {
+struct alignas(std::gcd(sizeof(T) * N, size_t{kVectorBytes})) Vec {
   T v[N];
   __host__ __device__ T& operator[](int i) { return v[i]; }
   __host__ __device__ const T& operator[](int i) const { return v[i]; }
 };
 
-// `from` and `to` must be aligned like Vec<T, N>. XLA aligns the start of each buffer to 16 bytes.
+// N values at any address that suits one of them. They move one by one.
+template <typename T, int N>
+struct UnalignedVec {
+  T v[N];
+
+  UnalignedVec() = default;
+  __device__ UnalignedVec(const Vec<T, N>& values) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) v[i] = values[i];
+  }
+  __device__ operator Vec<T, N>() const {
+    Vec<T, N> values;
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = v[i];
+    return values;
+  }
+};
+
+template <typename V = Vec<char, kVectorBytes>>
+__host__ __device__ bool is_aligned(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % alignof(V) == 0;
+}
+
+// `from` and `to` must be aligned like Vec<T, N>, which a buffer from XLA need not be: see Tensor.
 template <int N, typename T>
 __device__ Vec<T, N> load_vec(const T* from) {
   return *reinterpret_cast<const Vec<T, N>*>(from);

@@ -6,7 +6,6 @@ namespace {
 
 constexpr int kMostFills = 4;
 constexpr int kThreads = 256;
-constexpr int kVectorBytes = sizeof(uint4);
 
 struct Fills {
   Fill each[kMostFills];

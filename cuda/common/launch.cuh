@@ -18,18 +18,20 @@ __host__ __device__ constexpr auto ceil_div(A a, B b) {
   return (a + b - 1) / b;
 }
 
-inline int device_attribute(cudaDeviceAttr attribute) {
+// A dry run has no device to ask, and gets `stand_in`.
+inline int device_attribute(cudaDeviceAttr attribute, int stand_in) {
+  if (in_dry_run()) return stand_in;
   int device, value;
   check(cudaGetDevice(&device));
   check(cudaDeviceGetAttribute(&value, attribute, device));
   return value;
 }
 
-inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount, 100); }
 
 // The most shared memory that one block can ask for: 227 KiB on an H100, 99 KiB on a GeForce.
 inline int shared_memory_limit() {
-  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, 99 * 1024);
 }
 
 // A one-dimensional grid that covers `count` items.
@@ -60,7 +62,7 @@ inline cudaLaunchConfig_t configure(const Grid& grid, cudaStream_t stream) {
 // An empty grid launches nothing.
 template <typename... Params, typename... Args>
 void launch(void (*kernel)(Params...), Grid grid, cudaStream_t stream, Args&&... args) {
-  if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
+  if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0 || in_dry_run()) return;
   if (grid.shared_bytes > 32 * 1024) {
     // Always the same limit, so that launches from several threads cannot undercut each other.
     cudaFuncAttributes attributes;
@@ -85,6 +87,7 @@ void launch(void (*kernel)(Params...), Grid grid, cudaStream_t stream, Args&&...
 template <typename... Params, typename... Args>
 bool try_cooperative_launch(void (*kernel)(Params...), Grid grid, cudaStream_t stream,
                             Args&&... args) {
+  if (in_dry_run()) return true;
   cudaLaunchConfig_t config = configure(grid, stream);
   cudaLaunchAttribute together = {cudaLaunchAttributeCooperative};
   together.val.cooperative = 1;
@@ -99,8 +102,11 @@ bool try_cooperative_launch(void (*kernel)(Params...), Grid grid, cudaStream_t s
   return true;
 }
 
-inline void fill_bytes(void* data, int value, int64_t bytes, cudaStream_t stream) {
-  if (bytes > 0) check(cudaMemsetAsync(data, value, bytes, stream));
+// Whether launches on `stream` are being recorded into a CUDA graph.
+inline bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (!in_dry_run()) check(cudaStreamIsCapturing(stream, &status));
+  return status != cudaStreamCaptureStatusNone;
 }
 
 __device__ inline void let_next_kernel_start() {

@@ -6,12 +6,12 @@
 namespace jax_ext {
 namespace {
 
-// CUB's two-call convention: the first call only reports the storage that the second needs.
+// CUB reports the storage that it needs only on a GPU, and a dry run has none. So it gets an upper
+// bound, which it checks.
 template <typename Fn>
-void with_storage(Workspace& workspace, Fn run) {
-  size_t bytes = 0;
-  check(run(nullptr, bytes));
-  check(run(workspace.take<char>(bytes), bytes));
+void with_storage(Workspace& workspace, size_t bound, Fn run) {
+  void* storage = workspace.take<char>(bound);
+  if (!in_dry_run()) check(run(storage, bound));
 }
 
 }  // namespace
@@ -19,7 +19,9 @@ void with_storage(Workspace& workspace, Fn run) {
 template <typename Key>
 void sort_pairs(const Key* keys, Key* sorted_keys, const int32_t* values, int32_t* sorted_values,
                 int32_t count, int bits, Workspace workspace, cudaStream_t stream) {
-  with_storage(workspace, [&](void* storage, size_t& bytes) {
+  // A second copy of the pairs, and digit counts for each tile.
+  const size_t bound = count * (sizeof(Key) + sizeof(int32_t) + 1) + (1 << 16);
+  with_storage(workspace, bound, [&](void* storage, size_t& bytes) {
     return cub::DeviceRadixSort::SortPairs(storage, bytes, keys, sorted_keys, values, sorted_values,
                                            count, 0, bits, stream);
   });
@@ -32,7 +34,8 @@ template void sort_pairs(const uint64_t*, uint64_t*, const int32_t*, int32_t*, i
 
 void exclusive_sum(const int32_t* values, int32_t* sums, int32_t count, Workspace workspace,
                    cudaStream_t stream) {
-  with_storage(workspace, [&](void* storage, size_t& bytes) {
+  const size_t bound = count / 16 + (1 << 13);  // a status word for each tile
+  with_storage(workspace, bound, [&](void* storage, size_t& bytes) {
     return cub::DeviceScan::ExclusiveSum(storage, bytes, values, sums, count, stream);
   });
 }

@@ -1,5 +1,4 @@
-// CUB's device-wide sort and scan, compiled once for all families. Both borrow workspace, whose
-// size jax_ext/_core/workspace.py bounds.
+// CUB's device-wide sort and scan, compiled once for all families. Both borrow workspace.
 #pragma once
 
 #include "common/call.h"

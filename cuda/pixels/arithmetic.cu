@@ -4,7 +4,7 @@
 #include "common/launch.cuh"
 #include "pixels/formats.cuh"
 
-namespace jax_ext {
+namespace jax_ext::pixels {
 namespace {
 
 constexpr int kThreads = 256;
@@ -18,8 +18,8 @@ __global__ void __launch_bounds__(kThreads)
     return Result::pack(Op::apply(A::unpack(x), B::unpack(y)));
   };
   const int64_t first = global_thread() * kRun;
-  if (first + kRun > count) {
-    for (int64_t i = first; i < count; ++i) result[i] = combine(a[i], b[i]);
+  if (first + kRun > count || !(is_aligned(a) && is_aligned(b) && is_aligned(result))) {
+    for (int64_t i = first; i < min(first + kRun, count); ++i) result[i] = combine(a[i], b[i]);
     return;
   }
   const auto left = load_vec<kRun>(a + first), right = load_vec<kRun>(b + first);
@@ -58,4 +58,4 @@ JAX_EXT_HANDLER(pixels_add);
 JAX_EXT_HANDLER(pixels_subtract);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::pixels

@@ -18,7 +18,7 @@
 
 #include "pixels/filter.cuh"
 
-namespace jax_ext {
+namespace jax_ext::pixels {
 
 template <typename Real>
 using Color = Channels<Real, 3>;
@@ -328,4 +328,4 @@ struct Blender {
   }
 };
 
-}  // namespace jax_ext
+}  // namespace jax_ext::pixels

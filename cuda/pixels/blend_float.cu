@@ -2,12 +2,12 @@
 
 #include "pixels/float_frames.cuh"
 
-namespace jax_ext {
+namespace jax_ext::pixels {
 namespace {
 
-template <typename T>
+template <typename T, typename Stored>
 struct FloatResult {
-  using Pixel = Vec<T, 4>;
+  using Pixel = Stored;
   Stack<Pixel> frames;
 
   static __device__ Pixel encode(const Color<Acc<T>>& color, bool covered) {
@@ -17,14 +17,16 @@ struct FloatResult {
 };
 
 void blend_float(Call& call) {
-  dispatch_float(call.input("images").dtype, [&](auto tag) {
+  const Tensor blended = call.output("blended");
+  dispatch_pixels({call.input("images"), blended}, [&](auto tag, auto pixel) {
     using T = typename decltype(tag)::type;
-    const FloatResult<T> result = {stack_of<Vec<T, 4>>(call.output("blended"), -2)};
-    Blender<Wide<Acc<T>>>{call}.blend(FloatFrames<T>(call), result);
+    using Pixel = typename decltype(pixel)::type;
+    const FloatResult<T, Pixel> result = {stack_of<Pixel>(blended, -2)};
+    Blender<Wide<Acc<T>>>{call}.blend(FloatFrames<T, Pixel>(call), result);
   });
 }
 
 JAX_EXT_HANDLER(blend_float);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::pixels

@@ -9,7 +9,7 @@
 
 #include "pixels/float_frames.cuh"
 
-namespace jax_ext {
+namespace jax_ext::pixels {
 namespace {
 
 using Pixels = Patches<1, 1>;
@@ -17,8 +17,8 @@ using Pixels = Patches<1, 1>;
 template <typename Real>
 using Quads = Stack<Vec<Real, 4>>;
 
-template <typename Real, typename T>
-__device__ Color<Real> color_of(const Vec<T, 4>& stored) {
+template <typename Real, template <typename, int> typename Quad, typename T>
+__device__ Color<Real> color_of(const Quad<T, 4>& stored) {
   const Vec<Real, 4> quad = cast_vec<Real>(Vec<T, 4>(stored));
   return {quad[0], quad[1], quad[2]};
 }
@@ -61,9 +61,9 @@ __device__ void for_each_halved(int at, int fine_size, bool wrap, Fn fn) {
 }
 
 // U. The cotangent dR is the sum of `count` images for each frame.
-template <typename Fine, typename T, typename Real>
+template <typename Fine, typename Pixel, typename Real>
 __global__ void __launch_bounds__(Pixels::kThreads)
-    divide_cotangent(Fine fine, Quads<T> parts, int count, Quads<Real> shares, Pixels pixels) {
+    divide_cotangent(Fine fine, Stack<Pixel> parts, int count, Quads<Real> shares, Pixels pixels) {
   wait_for_previous_kernel();
   const auto [frame, y, x] = pixels.mine();
   if (y >= fine.extent().height || x >= fine.extent().width) return;
@@ -109,14 +109,14 @@ struct LevelGradients {
 };
 
 // The gradients of the operands. Either may be absent.
-template <typename T>
+template <typename T, typename Pixel>
 struct FrameGradients {
   using Real = Acc<T>;
-  Vec<T, 4>* images;
+  Pixel* images;
   T* masks;
 
-  __device__ void store(const FloatFrames<T>& frames, Place at, Color<Real> color, Real weight,
-                        bool solid) const {
+  __device__ void store(const FloatFrames<T, Pixel>& frames, Place at, Color<Real> color,
+                        Real weight, bool solid) const {
     const T* mask = frames.masks.row(at.image, at.y) + at.x;
     const int64_t offset = mask - frames.masks.data;
     if (!solid) color = {};
@@ -185,15 +185,15 @@ __global__ void __launch_bounds__(Pixels::kThreads)
 
 // Finds the `gradients` of `fine` from the cotangent of its blend, given as `count` parts. `coarse`
 // points at the rest of its pyramid.
-template <typename Real, typename Fine, typename T, typename Gradients>
+template <typename Real, typename Fine, typename Pixel, typename Gradients>
 void pull_back(const Blender<Wide<Real>>& blender, const Fine& fine,
-               const Level<Wide<Real>>* coarse, Quads<T> cotangent, int count,
+               const Level<Wide<Real>>* coarse, Stack<Pixel> cotangent, int count,
                const Gradients& gradients) {
   Call& call = blender.call;
   const Pixels pixels(fine.extent());
   const auto shares = take_stack<Vec<Real, 4>>(call.workspace, blender.frames, fine.extent());
-  launch(divide_cotangent<Fine, T, Real>, pixels.grid(blender.frames), call.stream, fine, cotangent,
-         count, shares, pixels);
+  launch(divide_cotangent<Fine, Pixel, Real>, pixels.grid(blender.frames), call.stream, fine,
+         cotangent, count, shares, pixels);
 
   Quads<Real> parts = {};
   if (coarse->images.data) {
@@ -209,19 +209,20 @@ void pull_back(const Blender<Wide<Real>>& blender, const Fine& fine,
 }
 
 void blend_float_backward(Call& call) {
-  dispatch_float(call.input("images").dtype, [&](auto tag) {
+  const Tensor d_blended = call.input("d_blended"), d_images = call.output("d_images");
+  dispatch_pixels({call.input("images"), d_blended, d_images}, [&](auto tag, auto pixel) {
     using T = typename decltype(tag)::type;
-    const FrameGradients<T> gradients = {call.output("d_images").as<Vec<T, 4>>(),
-                                         call.output("d_masks").as<T>()};
+    using Pixel = typename decltype(pixel)::type;
+    const FrameGradients<T, Pixel> gradients = {d_images.as<Pixel>(),
+                                                call.output("d_masks").as<T>()};
     const Blender<Wide<Acc<T>>> blender = {call};
-    const FloatFrames<T> frames(call);
+    const FloatFrames<T, Pixel> frames(call);
     const auto pyramid = blender.build_pyramid(frames, /*keep_coverage=*/true);
-    pull_back(blender, frames, pyramid.data(), stack_of<Vec<T, 4>>(call.input("d_blended"), -2), 1,
-              gradients);
+    pull_back(blender, frames, pyramid.data(), stack_of<Pixel>(d_blended, -2), 1, gradients);
   });
 }
 
 JAX_EXT_HANDLER(blend_float_backward);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::pixels

@@ -2,7 +2,7 @@
 
 #include "pixels/blend.cuh"
 
-namespace jax_ext {
+namespace jax_ext::pixels {
 namespace {
 
 // Colours are filtered as floats between 1024 and 2048, with black at kBlack. They share an
@@ -44,7 +44,7 @@ struct Compact {
   }
 };
 
-// `kAligned`: the width is a multiple of kRun, so that a run of pixels or masks is one load.
+// `kAligned`: a run of pixels or masks is one load.
 template <bool kAligned>
 struct PackedFrames {
   static constexpr int kRun = 4;
@@ -104,7 +104,7 @@ struct PackedFrames {
   }
 
   static __device__ Channels<uint32_t, 3> widen(const Run& run, int i) {
-    const auto color = jax_ext::widen(run.pixels[i]);
+    const auto color = pixels::widen(run.pixels[i]);
     return {color[0], color[1], Rgba::solid(run.pixels[i]) ? byte_of(run.masks, i) : 0u};
   }
 
@@ -129,11 +129,12 @@ struct PackedResult {
 };
 
 void blend_packed(Call& call) {
-  const Tensor images = call.input("images");
-  dispatch_bool(images.dim(-1) % 4 == 0, [&](auto aligned) {
-    const PackedFrames<aligned> frames = {
-        stack_of<uint32_t>(images), stack_of<uint8_t>(call.input("masks")),
-        static_cast<int>(images.dim(-3)), static_cast<unsigned>(call.rows())};
+  const auto images = stack_of<uint32_t>(call.input("images"));
+  const auto masks = stack_of<uint8_t>(call.input("masks"));
+  dispatch_bool(images.holds_runs<4>() && masks.holds_runs<4>(), [&](auto aligned) {
+    const PackedFrames<aligned> frames = {images, masks,
+                                          static_cast<int>(call.input("images").dim(-3)),
+                                          static_cast<unsigned>(call.rows())};
     const PackedResult result = {stack_of<uint32_t>(call.output("blended"))};
     Blender<Compact>{call}.blend(frames, result);
   });
@@ -142,4 +143,4 @@ void blend_packed(Call& call) {
 JAX_EXT_HANDLER(blend_packed);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::pixels

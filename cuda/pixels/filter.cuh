@@ -4,7 +4,7 @@
 #include "pixels/formats.cuh"
 #include "pixels/image.cuh"
 
-namespace jax_ext {
+namespace jax_ext::pixels {
 
 // The values of one pixel that are filtered alike.
 template <typename T, int N>
@@ -177,4 +177,4 @@ __device__ void double_patch(const Sums (&coarse)[3][kRun / 2 + 2], Sums (&fine)
   }
 }
 
-}  // namespace jax_ext
+}  // namespace jax_ext::pixels

@@ -3,7 +3,7 @@
 
 #include "pixels/blend.cuh"
 
-namespace jax_ext {
+namespace jax_ext::pixels {
 
 // R, G, B and the weight, whose sign bit is set if the pixel is solid.
 template <typename RealType>
@@ -25,7 +25,18 @@ struct Wide {
   }
 };
 
-template <typename T>
+// Calls `fn(Tag<T>{}, Tag<Pixel>{})` with the dtype of the first buffer, and the type through
+// which the RGBA pixels of all the `buffers` can be read and written.
+template <typename Fn>
+void dispatch_pixels(std::initializer_list<Tensor> buffers, Fn&& fn) {
+  dispatch_float(buffers.begin()->dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    alignment_of(buffers) >= alignof(Vec<T, 4>) ? fn(tag, Tag<Vec<T, 4>>{})
+                                                : fn(tag, Tag<UnalignedVec<T, 4>>{});
+  });
+}
+
+template <typename T, typename Pixel>
 struct FloatFrames {
   using Real = Acc<T>;
   static constexpr int kRun = 2;
@@ -35,16 +46,16 @@ struct FloatFrames {
 
   template <int N>
   struct Run {
-    Vec<Vec<T, 4>, N> pixels;
+    Vec<Pixel, N> pixels;
     Vec<T, N> masks;
   };
 
-  Stack<Vec<T, 4>> images;
+  Stack<Pixel> images;
   Stack<T> masks;
   int count;
 
   explicit FloatFrames(const Call& call)
-      : images(stack_of<Vec<T, 4>>(call.input("images"), -2)),
+      : images(stack_of<Pixel>(call.input("images"), -2)),
         masks(stack_of<T>(call.input("masks"))),
         count(static_cast<int>(call.input("masks").dim(-3))) {}
 
@@ -62,7 +73,7 @@ struct FloatFrames {
 
   template <int N>
   static __device__ Sample<Real> sample(const Run<N>& run, int i) {
-    const auto pixel = cast_vec<Real>(run.pixels[i]);
+    const auto pixel = cast_vec<Real>(Vec<T, 4>(run.pixels[i]));
     const auto mask = static_cast<Real>(run.masks[i]);
     if (!(pixel[3] > 0)) return {};
     return {{pixel[0], pixel[1], pixel[2]}, mask < 0 ? 0 : mask, true};
@@ -75,4 +86,4 @@ struct FloatFrames {
   static __device__ Totals<Real> unpack(const Totals<Real>& sums) { return sums; }
 };
 
-}  // namespace jax_ext
+}  // namespace jax_ext::pixels

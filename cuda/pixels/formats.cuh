@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-namespace jax_ext {
+namespace jax_ext::pixels {
 
 __device__ inline int byte_of(uint32_t word, int i) { return __byte_perm(word, 0, 0x4440 + i); }
 
@@ -82,4 +82,4 @@ struct Add {
   }
 };
 
-}  // namespace jax_ext
+}  // namespace jax_ext::pixels

@@ -5,7 +5,7 @@
 #include "common/intrinsics.cuh"
 #include "common/launch.cuh"
 
-namespace jax_ext {
+namespace jax_ext::pixels {
 
 struct Extent {
   int height, width;
@@ -54,8 +54,14 @@ struct Stack {
     return reinterpret_cast<Pixel*>(reinterpret_cast<char*>(data) + uint64_t{line} * pitch);
   }
 
+  // Whether N pixels that start at a multiple of N columns can move as one vector.
+  template <int N>
+  __host__ __device__ bool holds_runs() const {
+    return extent.width % N == 0 && is_aligned<Vec<Pixel, N>>(data);
+  }
+
   // Pixels outside the image have all bits 0, which no format takes for solid. `kAligned` promises
-  // that N divides both the width and the first column.
+  // `holds_runs<N>`, and that N divides the first column.
   template <bool kAligned = false, int N>
   __device__ Vec<Pixel, N> load(int image, int y, const Columns<N>& columns) const {
     const Pixel* from = row(image, y);
@@ -84,7 +90,7 @@ struct Stack {
   __device__ void store(int image, int y, int x, const Vec<Pixel, N>& run) const {
     if (y >= extent.height || x >= extent.width) return;
     Pixel* to = row(image, y) + x;
-    if (extent.width % N == 0) return store_vec(to, run);
+    if (holds_runs<N>()) return store_vec(to, run);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if (x + i < extent.width) to[i] = run[i];
@@ -134,4 +140,4 @@ struct Patches {
   }
 };
 
-}  // namespace jax_ext
+}  // namespace jax_ext::pixels

@@ -4,7 +4,7 @@
 
 #include "pixels/filter.cuh"
 
-namespace jax_ext {
+namespace jax_ext::pixels {
 namespace {
 
 constexpr int kRun = 4;
@@ -132,7 +132,7 @@ void laplacian_pyramid(Call& call) {
                                              : take_stack<uint32_t>(call.workspace, call.batch(),
                                                                     image.extent.halved());
     const Strips<kRun> strips(call.batch(), image.extent);
-    launch(image.extent.width % kRun == 0 ? split_level<true> : split_level<false>, strips.grid(),
+    launch(image.holds_runs<kRun>() ? split_level<true> : split_level<false>, strips.grid(),
            call.stream, image, band, coarse, strips);
     image = coarse;
   }
@@ -147,7 +147,7 @@ void collapse(Call& call) {
                             ? stack_of<uint32_t>(call.output("image"))
                             : take_stack<uint32_t>(call.workspace, call.batch(), band.extent);
     const Patches<2, kRun> patches(band.extent);
-    launch(band.extent.width % kRun == 0 ? merge_level<true> : merge_level<false>,
+    launch(band.holds_runs<kRun>() ? merge_level<true> : merge_level<false>,
            patches.grid(call.batch()), call.stream, band, coarse, image, patches);
     coarse = image;
   }
@@ -157,4 +157,4 @@ JAX_EXT_HANDLER(laplacian_pyramid);
 JAX_EXT_HANDLER(collapse);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::pixels

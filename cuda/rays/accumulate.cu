@@ -10,10 +10,12 @@ template <typename T>
 struct Inputs {
   const T *weights, *values;  // without values, each sample has one channel that holds 1
   int channels;
+  bool in_groups;  // a group of channels is one load
   explicit Inputs(const Call& call) {
     const Tensor given = call.input("values");
     weights = call.input("weights").as<T>(), values = given.as<T>();
     channels = given ? static_cast<int>(given.dim(-1)) : 1;
+    in_groups = channels % kGroupChannels == 0 && aligned({given});
   }
 };
 
@@ -33,7 +35,7 @@ __global__ void __launch_bounds__(kThreads)
       values[i][0] = static_cast<T>(1.f);
     } else if (tile.owned >> i & 1) {
       const T* from = in.values + (tile.first_sample + i) * in.channels + first;
-      if (in.channels % kGroupChannels == 0) {
+      if (in.in_groups) {
         values[i] = load_vec<kGroupChannels>(from);
       } else {
 #pragma unroll

@@ -5,12 +5,12 @@
 #include "common/launch.cuh"
 #include "rays/importance_search.cuh"
 
-namespace jax_ext {
+namespace jax_ext::rays {
 namespace {
 
 constexpr int kThreads = 128;
 constexpr int kRaysPerBlock = kThreads / kWarpSize;
-constexpr int kMostSharedBins = 1024;  // as in _importance.py; longer rays use the workspace
+constexpr int kMostSharedBins = 1024;  // longer rays use the workspace
 
 // Writes the running sums of the weights, or of ones if they are all zero, and returns the last.
 template <typename T>
@@ -94,4 +94,4 @@ void importance_sample(Call& call) {
 JAX_EXT_HANDLER(importance_sample);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::rays

@@ -1,7 +1,7 @@
 // Binary search along one ray, for the two ops of a proposal network.
 #pragma once
 
-namespace jax_ext {
+namespace jax_ext::rays {
 
 // How many leading indices below `count` satisfy `holds`, which is true up to a point and false
 // from there on. If it is not, the answer is still from 0 to `count`.
@@ -17,4 +17,4 @@ __device__ int count_leading(int count, Predicate holds) {
   return low;
 }
 
-}  // namespace jax_ext
+}  // namespace jax_ext::rays

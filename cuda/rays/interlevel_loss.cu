@@ -8,7 +8,7 @@
 #include "common/launch.cuh"
 #include "rays/importance_search.cuh"
 
-namespace jax_ext {
+namespace jax_ext::rays {
 namespace {
 
 constexpr int kThreads = 128;
@@ -101,4 +101,4 @@ JAX_EXT_HANDLER(interlevel_loss);
 JAX_EXT_HANDLER(interlevel_loss_backward);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::rays

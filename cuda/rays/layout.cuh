@@ -28,7 +28,7 @@ constexpr int occupancy(int blocks) {
   return sizeof(T) == 8 ? 1 : blocks;
 }
 
-struct alignas(16) Boundary {
+struct Boundary {
   int position;
   int slot;  // the last ray to start at or before it, counting rays in order of their starts
   // The tiles that hold the ray cut here. If there is none, these are the tiles after and before.

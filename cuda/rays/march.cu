@@ -5,10 +5,8 @@
 #include "common/dtypes.cuh"
 #include "rays/march_ray.cuh"
 
-namespace jax_ext {
+namespace jax_ext::rays {
 namespace {
-
-using namespace marching;
 
 constexpr int kThreads = 128;
 constexpr int kRaysPerBlock = kThreads / kWarpSize;
@@ -82,7 +80,7 @@ __global__ void find_bricks(Grids grids, int64_t bricks, unsigned long long* tot
     if (x >= grids.size[0] || y >= grids.size[1]) continue;
     const uint8_t* cells =
         grids.cells + ((level * grids.size[0] + x) * grids.size[1] + y) * grids.size[2] + low[2];
-    if (grids.size[2] % kBrick == 0) {
+    if (grids.size[2] % kBrick == 0 && is_aligned<uint64_t>(grids.cells)) {
       any |= *reinterpret_cast<const uint64_t*>(cells) != 0;
     } else {
       for (int z = 0; z < min(kBrick, grids.size[2] - low[2]); ++z) any |= cells[z];
@@ -244,4 +242,4 @@ void march(Call& call) {
 JAX_EXT_HANDLER(march);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::rays

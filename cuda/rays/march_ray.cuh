@@ -3,7 +3,7 @@
 
 #include "common/launch.cuh"
 
-namespace jax_ext::marching {
+namespace jax_ext::rays {
 
 constexpr int kBrick = 8;  // cells along each side of a brick
 
@@ -160,4 +160,4 @@ struct Ray {
   }
 };
 
-}  // namespace jax_ext::marching
+}  // namespace jax_ext::rays

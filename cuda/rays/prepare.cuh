@@ -8,12 +8,15 @@
 namespace jax_ext::rays {
 
 __device__ inline void apply(const Fill& fill) {
-  const int64_t words = fill.bytes / 4, threads = int64_t{gridDim.x} * kThreads;
-  auto* data = static_cast<uint32_t*>(fill.data);
+  // A buffer in half precision may start or end in the middle of a word.
+  auto* halves = static_cast<uint16_t*>(fill.data);
+  const int head = !is_aligned<uint32_t>(halves);
+  const int64_t words = (fill.bytes - 2 * head) / 4, threads = int64_t{gridDim.x} * kThreads;
+  auto* data = reinterpret_cast<uint32_t*>(halves + head);
 #pragma unroll 1
   for (int64_t i = global_thread(); i < words; i += threads) data[i] = fill.word;
-  if (global_thread() == 0 && fill.bytes % 4) {
-    *reinterpret_cast<uint16_t*>(data + words) = static_cast<uint16_t>(fill.word);
+  if (global_thread() == 0 && fill.bytes) {
+    halves[0] = halves[fill.bytes / 2 - 1] = static_cast<uint16_t>(fill.word);
   }
 }
 
@@ -88,9 +91,7 @@ void launch_tiles(void (*kernel)(Layout, Params...), Layout layout, cudaStream_t
                                              : layout.batch * layout.tiles;
   Grid grid = {blocks_for(tiles * layout.channel_groups, 1), kThreads};
   if (layout.board) {
-    cudaStreamCaptureStatus capture;
-    check(cudaStreamIsCapturing(stream, &capture));
-    if (capture == cudaStreamCaptureStatusNone && grid.blocks.x <= 2 * multiprocessors() &&
+    if (!is_capturing(stream) && grid.blocks.x <= 2 * multiprocessors() &&
         preparing_threads(layout) <= grid.blocks.x * kThreads) {
       layout.prepares_itself = true;
       if (try_cooperative_launch(kernel, grid, stream, layout, args...)) return;

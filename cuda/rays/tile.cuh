@@ -37,7 +37,8 @@ __device__ inline void prefetch_to_l1(const void* address) {
 // Load first and call `find_rays` after, so that the samples are on their way during the search.
 class Tile {
  public:
-  // Blocks start in order, so a kernel whose scans run backwards takes its tiles `descending`.
+  // A tile waits only for blocks of lower index (see tile_scan.cuh), so a kernel whose scans run
+  // backwards takes its tiles `descending`.
   __device__ Tile(const Layout& layout, bool descending) : layout(layout) {
     if (__builtin_expect(layout.prepares_itself, 0)) prepare_together(layout);
     unsigned job = descending ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
@@ -139,11 +140,11 @@ class Tile {
   __device__ Vec<Acc<T>, kItems * C> load(const T* array) const {
     Vec<T, kItems * C> values = {};
     const T* from = array + first_sample * C;
-    if (__builtin_expect(readable_ == kItems, 1)) {
+    if (__builtin_expect(readable_ == kItems && is_aligned(array), 1)) {
       values = load_vec<kItems * C>(from);
     } else if (__builtin_expect(readable_ > 0, 0)) {
 #pragma unroll
-      for (int i = 0; i < (kItems - 1) * C; ++i) {
+      for (int i = 0; i < kItems * C; ++i) {
         if (i / C < readable_) values[i] = from[i];
       }
     }
@@ -161,7 +162,7 @@ class Tile {
   __device__ void prefetch(const T* array) const {
 #if __CUDA_ARCH__ >= 900
     const int bytes = high / kItems * kItems * C * sizeof(T);
-    if (threadIdx.x != kThreads - 1 || !array || !bytes) return;
+    if (threadIdx.x != kThreads - 1 || !array || !bytes || !is_aligned(array)) return;
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(array + window * C),
                  "r"(bytes));
 #endif
@@ -187,10 +188,11 @@ class Tile {
     blank(Acc<T>(0), results);
     const Vec<T, N> values = cast_vec<T>(results);
     T* to = array + first_sample * C;
+    const bool whole = inside_ == kAll && is_aligned(array);
     if constexpr (sizeof values > 32 && sizeof values <= 96) {
-      if (__all_sync(kFullMask, inside_ == kAll)) return store_by_warp(to - lane_id() * N, values);
+      if (__all_sync(kFullMask, whole)) return store_by_warp(to - lane_id() * N, values);
     }
-    if (__builtin_expect(inside_ == kAll, 1)) {
+    if (__builtin_expect(whole, 1)) {
       store_vec(to, values);
     } else if (inside_) {
 #pragma unroll

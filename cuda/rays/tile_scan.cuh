@@ -3,6 +3,12 @@
 // What is scanned is a struct M of values of one float type, M::Value, with `M::identity()` and an
 // associative `a.then(b)`. The order of combining depends only on the packing, never on timing, so
 // results have the same bits on every run. That rules out CUB's look-back.
+//
+// A tile of a cut ray spins until the tiles before it, in blocks of lower index, have posted their
+// sums. This assumes that the GPU starts the blocks of a grid in ascending order. CUDA's model does
+// not promise that, but the hardware does it and NVIDIA's own scan rests on it: CUB numbers its
+// look-back tiles by blockIdx.x (cub/agent/agent_scan.cuh, and its maintainers' answer in
+// https://github.com/NVIDIA/cub/issues/245). If CUB moves to an atomic ticket, Tile must too.
 #pragma once
 
 #include "rays/tile.cuh"
@@ -42,6 +48,19 @@ namespace detail {
 
 template <typename M>
 constexpr int kValues = sizeof(M) / sizeof(typename M::Value);
+
+template <typename M>
+struct Words {
+  uint32_t words[sizeof(M) / 4];
+};
+
+template <typename To, typename From>
+__device__ To reinterpret(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
 
 template <typename M>
 __device__ M shuffle(M m, int lane) {
@@ -171,12 +190,13 @@ __device__ M incoming(const Tile& tile, M leaving, bool closed) {
   const int cut = P::kReverse ? tile.tiles_after : tile.tiles_before;
   const auto saved = [&] {
     static_assert(P::kHow == Carry::kExchange || P::kOffset + kValues<M> <= kSavedValues);
-    auto* values =
-        reinterpret_cast<typename M::Value*>(layout.boundaries(tile.element) + layout.tiles + 1);
-    return reinterpret_cast<M*>(values + tile.index * kSavedValues + P::kOffset);
+    // The plan is made of 32-bit words, so a double in it may not be aligned.
+    auto* words = reinterpret_cast<uint32_t*>(layout.boundaries(tile.element) + layout.tiles + 1);
+    return reinterpret_cast<Words<M>*>(words + (tile.index * kSavedValues + P::kOffset) *
+                                                   (sizeof(typename M::Value) / 4));
   };
   if constexpr (P::kHow == Carry::kReplay) {
-    if (cut && open) from_warps = saved()->then(from_warps);
+    if (cut && open) from_warps = reinterpret<M>(*saved()).then(from_warps);
   } else {
     if (__builtin_expect(tile.is_cut(), 0)) {
       if (warp == last_warp) {
@@ -185,7 +205,7 @@ __device__ M incoming(const Tile& tile, M leaving, bool closed) {
         const M carry = exchange(place_of<P, M>(tile), cut, trailing, closers || !open);
         if (rank == 0) {
           tile_carry = carry;
-          if (P::kHow == Carry::kSave) *saved() = carry;
+          if (P::kHow == Carry::kSave) *saved() = reinterpret<Words<M>>(carry);
         }
       }
       if (cut) {

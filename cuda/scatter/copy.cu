@@ -1,16 +1,17 @@
 // Copying rows out of a table (gather) and into one (spread). Rows are just bytes here.
-#include "scatter/runs.cuh"
+#include "common/runs.cuh"
 
-namespace jax_ext {
+namespace jax_ext::scatter {
 namespace {
 
-// Calls `fn(Tag<W>{})` with the widest word that divides a row.
+// Calls `fn(Tag<W>{})` with the widest word that divides a row and that the buffers are aligned to.
 template <typename Fn>
-void dispatch_word(int64_t row_bytes, Fn&& fn) {
-  if (row_bytes % 16 == 0) return fn(Tag<uint4>{});
-  if (row_bytes % 8 == 0) return fn(Tag<uint2>{});
-  if (row_bytes % 4 == 0) return fn(Tag<unsigned>{});
-  if (row_bytes % 2 == 0) return fn(Tag<unsigned short>{});
+void dispatch_word(int64_t row_bytes, std::initializer_list<Tensor> buffers, Fn&& fn) {
+  const int64_t bytes = std::gcd(row_bytes, alignment_of(buffers));
+  if (bytes == 16) return fn(Tag<uint4>{});
+  if (bytes == 8) return fn(Tag<uint2>{});
+  if (bytes == 4) return fn(Tag<unsigned>{});
+  if (bytes == 2) return fn(Tag<unsigned short>{});
   fn(Tag<unsigned char>{});
 }
 
@@ -29,11 +30,11 @@ struct CopyOut {
 
 void gather(Call& call) {
   const Ids ids = read_ids(call);
-  const Tensor data = call.output("data");
+  const Tensor table = call.input("table"), data = call.output("data");
   const int64_t row_bytes = data.bytes() / ids.rows;
-  dispatch_word(row_bytes, [&](auto tag) {
+  dispatch_word(row_bytes, {data, table}, [&](auto tag) {
     using W = typename decltype(tag)::type;
-    const CopyOut<W> map{call.input("table").as<W>(), data.as<W>()};
+    const CopyOut<W> map{table.as<W>(), data.as<W>()};
     map_rows(ids, row_bytes / sizeof(W), map, call.stream);
   });
 }
@@ -57,11 +58,11 @@ struct CopyIn {
 void spread(Call& call) {
   start_from_source(call);
   const Ids ids = read_ids(call);
-  const Tensor table = call.output("table");
+  const Tensor data = call.input("data"), table = call.output("table");
   const int64_t row_bytes = table.bytes() / ids.keys();
-  dispatch_word(row_bytes, [&](auto tag) {
+  dispatch_word(row_bytes, {data, table}, [&](auto tag) {
     using W = typename decltype(tag)::type;
-    const CopyIn<W> map{call.input("data").as<W>(), table.as<W>()};
+    const CopyIn<W> map{data.as<W>(), table.as<W>()};
     map_rows(ids, row_bytes / sizeof(W), map, call.stream);
   });
 }
@@ -86,4 +87,4 @@ void spread_distinct(Call& call) {
 JAX_EXT_HANDLER(spread_distinct);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::scatter

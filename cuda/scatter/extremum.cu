@@ -1,10 +1,10 @@
 // The largest or smallest value of each segment, the first row that holds it, and its gradient.
 #include <limits>
 
-#include "scatter/atomics.cuh"
-#include "scatter/runs.cuh"
+#include "common/atomics.cuh"
+#include "common/runs.cuh"
 
-namespace jax_ext {
+namespace jax_ext::scatter {
 namespace {
 
 template <typename A>
@@ -133,12 +133,13 @@ void find_extrema(Call& call) {
     const A worst = reverse_if(smallest, A(kLowest<A>));
     return with_accumulators<T>(call, best, worst, [&](A* table) {
       const AtomicExtremum<A> op{worst, smallest};
-      dispatch_vector<kWidest<A>>(
-          width, [&](auto v) { update_rows<v>(call, data.as<T>(), width, table, op); });
+      dispatch_vector<kWidest<A>>(width, {data, best}, [&](auto v) {
+        update_rows<v>(call, data.as<T>(), width, table, op);
+      });
     });
   }
   const Runs runs = find_runs(call);
-  dispatch_vector<kWidest<A>>(width, [&](auto v) {
+  dispatch_vector<kWidest<A>>(width, {data, best, arg}, [&](auto v) {
     const RunExtremum<T, v> op{
         {data.as<T>(), width}, best.as<T>(), arg.as<int32_t>(), ids.rows_each, smallest};
     reduce_runs(runs, width / v, op, call);
@@ -178,12 +179,11 @@ struct Route {
 template <typename Bits>
 void route(Call& call) {
   const Ids ids = read_ids(call);
-  const Tensor data = call.output("d_data");
+  const Tensor data = call.output("d_data"), best = call.input("d_best"), arg = call.input("arg");
   const int64_t width = data.size() / ids.rows;
-  dispatch_vector<4>(width, [&](auto v) {
+  dispatch_vector<4>(width, {data, best, arg}, [&](auto v) {
     using Value = Vec<Bits, v>;
-    const Route<Bits, v> map{call.input("d_best").as<Value>(),
-                             call.input("arg").as<Vec<int32_t, v>>(), data.as<Value>(), ids};
+    const Route<Bits, v> map{best.as<Value>(), arg.as<Vec<int32_t, v>>(), data.as<Value>(), ids};
     map_rows(ids, width / v, map, call.stream);
   });
 }
@@ -195,4 +195,4 @@ void segment_extremum_backward(Call& call) {
 JAX_EXT_HANDLER(segment_extremum_backward);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::scatter

@@ -1,9 +1,9 @@
 // Sums of exponentials, from which Python makes logsumexp and softmax.
 #include <limits>
 
-#include "scatter/runs.cuh"
+#include "common/runs.cuh"
 
-namespace jax_ext {
+namespace jax_ext::scatter {
 namespace {
 
 template <typename A>
@@ -57,7 +57,7 @@ void segment_exponentials(Call& call) {
   dispatch_float(data.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     using A = Acc<T>;
-    dispatch_vector<kWidest<A>>(width, [&](auto v) {
+    dispatch_vector<kWidest<A>>(width, {data, peak, total}, [&](auto v) {
       const RunExponentials<T, v> op{{data.as<T>(), width}, peak.as<A>(), total.as<A>()};
       reduce_runs(runs, width / v, op, call);
     });
@@ -89,14 +89,15 @@ struct Weigh {
 
 void weigh(Call& call, const Tensor& scale, const Tensor& weights) {
   const Ids ids = read_ids(call);
+  const Tensor data = call.input("data"), peak = call.input("peak");
   const int64_t width = weights.size() / ids.rows;
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    dispatch_vector<kWidest<Acc<T>>>(width, [&](auto v) {
+    dispatch_vector<kWidest<Acc<T>>>(width, {data, peak, scale, weights}, [&](auto v) {
       using Value = Vec<T, v>;
       using Wide = Vec<Acc<T>, v>;
-      const Weigh<T, v> map{call.input("data").as<Value>(), call.input("peak").as<Wide>(),
-                            scale.as<Wide>(), weights.as<Value>()};
+      const Weigh<T, v> map{data.as<Value>(), peak.as<Wide>(), scale.as<Wide>(),
+                            weights.as<Value>()};
       map_rows(ids, width / v, map, call.stream);
     });
   });
@@ -112,4 +113,4 @@ void segment_exponentials_backward(Call& call) {
 JAX_EXT_HANDLER(segment_exponentials_backward);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::scatter

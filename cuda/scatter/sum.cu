@@ -1,8 +1,8 @@
 // Adding rows into a table: a new one (segment_sum) or one that is given (spread_add).
-#include "scatter/atomics.cuh"
-#include "scatter/runs.cuh"
+#include "common/atomics.cuh"
+#include "common/runs.cuh"
 
-namespace jax_ext {
+namespace jax_ext::scatter {
 namespace {
 
 template <typename T, int V>
@@ -31,7 +31,7 @@ template <typename T>
 void add_runs(Call& call, const Runs& runs, bool onto_table) {
   const Tensor data = call.input("data"), table = call.output("table");
   const int64_t width = data.size() / runs.sorted.rows;
-  dispatch_vector<kWidest<T>>(width, [&](auto v) {
+  dispatch_vector<kWidest<T>>(width, {data, table}, [&](auto v) {
     const RunSum<T, v> op{
         {data.as<T>(), width}, {}, table.data, table.dtype != data.dtype, onto_table};
     reduce_runs(runs, width / v, op, call, onto_table ? Empty::kLeftAlone : Empty::kCleared);
@@ -43,7 +43,7 @@ void add_atomically(Call& call, bool onto_table, Gate gate = {}) {
   const Tensor data = call.input("data"), table = call.output("table");
   const int64_t width = data.size() / call.input("ids").size();
   const auto update = [&](Acc<T>* sums) {
-    dispatch_vector<kAddedAtOnce<T>>(width, [&](auto v) {
+    dispatch_vector<kAddedAtOnce<T>>(width, {data, table}, [&](auto v) {
       update_rows<v>(call, data.as<T>(), width, sums, AtomicAdd<Acc<T>>{}, gate);
     });
   };
@@ -83,4 +83,4 @@ void spread_add(Call& call) {
 JAX_EXT_HANDLER(spread_add);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::scatter

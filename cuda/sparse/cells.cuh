@@ -5,7 +5,7 @@
 #include "common/sort.h"
 #include "sparse/geometry.cuh"
 
-namespace jax_ext {
+namespace jax_ext::sparse {
 
 // A set of cells for each sample, by open addressing. A slot holds an id, from which `cell_of`
 // recovers the whole cell, so the size of the grid does not matter. The bits that ids leave over
@@ -171,4 +171,4 @@ struct Census {
 // Indexes the rows that lie inside `shape`. The next kernel may overlap this. Defined in find.cu.
 RowIndex index_rows(Call& call, const Tensor& coords, const Shape& shape, Census census = {});
 
-}  // namespace jax_ext
+}  // namespace jax_ext::sparse

@@ -7,7 +7,7 @@
 #include "common/intrinsics.cuh"
 #include "sparse/conv_sums.cuh"
 
-namespace jax_ext {
+namespace jax_ext::sparse {
 namespace {
 
 template <typename Sums_, int kChunks_, int kStages_, int kBlocks_, int kWarps_ = 4>
@@ -99,7 +99,7 @@ class TapWalk {
 };
 
 // Starts copying a step's channels of the rows of a warp; each lane brings the source of its place.
-template <typename T, int kChunks>
+template <bool kAligned, typename T, int kChunks>
 __device__ void gather_rows(GatheredRows<kChunks>& to, const Rows<T>& features, int32_t own_source,
                             int first_channel) {
   constexpr int kLanes = GatheredRows<kChunks>::kVectors;  // that copy a row together
@@ -107,11 +107,13 @@ __device__ void gather_rows(GatheredRows<kChunks>& to, const Rows<T>& features, 
   const int count = channel < features.width ? features.count : 0;
   const char* from = reinterpret_cast<const char*>(features.data + channel);
   const uint32_t pitch = features.width * sizeof(T);
-#pragma unroll
+#pragma unroll(kAligned ? kLanes : 1)
   for (int first = 0; first < kWarpSize; first += kWarpSize / kLanes) {
     const int place = first + lane_id() / kLanes;
     const uint32_t source = __shfl_sync(kFullMask, own_source, place);
-    ptx::copy16(&to.at(place, vector), from + uint64_t{source} * pitch, in_range(source, count));
+    fetch_vector<kAligned>(&to.at(place, vector),
+                           reinterpret_cast<const T*>(from + uint64_t{source} * pitch),
+                           in_range(source, count));
   }
 }
 
@@ -149,8 +151,12 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     auto& stage = stages[static_cast<unsigned>(staged++) % kStages];
     const unsigned packed_step = walk.tap * sizes.tiles * sizes.steps + step_of_tap;
     const uint32_t real = __ballot_sync(kFullMask, in_range(walk.source, features.count));
-    if (real)
-      gather_rows(stage.rows[warp], features, walk.source, step_of_tap * Tile::kStepChannels);
+    const int channel = step_of_tap * Tile::kStepChannels;
+    if (real) {
+      __builtin_expect(features.aligned, 1)
+          ? gather_rows<true>(stage.rows[warp], features, walk.source, channel)
+          : gather_rows<false>(stage.rows[warp], features, walk.source, channel);
+    }
     copy_weights<Tile>(stage.weights, packed + uint64_t{packed_step} * Tile::kStepWeights);
     if (++step_of_tap == sizes.steps) step_of_tap = 0, walk.advance();
     fed |= real;
@@ -184,7 +190,7 @@ void run(Call& call) {
   const int64_t vectors =
       call.batch() * route.taps * sizes.tiles * sizes.steps * Tile::kStepWeights;
   Words* packed = call.workspace.take<Words>(vectors);
-  const Rows<T> features = aligned_rows<T>(call, call.input("features"));
+  const Rows<T> features = whole_vector_rows<T>(call, call.input("features"));
   launch(pack_weight<Tile>, {blocks_for(vectors, 128), 128}, call.stream, weight.as<T>(), packed,
          vectors, sizes);
 
@@ -227,4 +233,4 @@ void sparse_conv(Call& call) {
 JAX_EXT_HANDLER(sparse_conv);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::sparse

@@ -9,7 +9,7 @@
 #include "sparse/route.cuh"
 #include "sparse/rows.cuh"
 
-namespace jax_ext {
+namespace jax_ext::sparse {
 
 using ptx::Words;
 
@@ -47,6 +47,7 @@ struct WarpSums {
   // Each lane brings the row of its own place, or -1. Places that are not in `fed` had no source,
   // and are exactly zero even under a NaN weight.
   __device__ void store(T* out, int32_t own_row, uint32_t fed, int first_column, int channels) {
+    const bool wide = channels % kStored == 0 && is_aligned<Vec<T, kStored>>(out);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int r = i / 2, side = i % 2, place = 8 * r + lane_id() % 4 * 2 + side;
@@ -58,14 +59,14 @@ struct WarpSums {
 #pragma unroll
         for (int k = 0; k < kStored; ++k) values[k] = T(fed >> place & 1 ? at(r, side, n + k) : 0);
         store_clipped(out + int64_t{row} * channels, first_column + column(lane_id() / 4, n),
-                      channels, values);
+                      channels, wide, values);
       }
     }
   }
 
-  __device__ static void store_clipped(T* row, int column, int channels,
+  __device__ static void store_clipped(T* row, int column, int channels, bool wide,
                                        const Vec<T, kStored>& values) {
-    if (channels % kStored == 0) {
+    if (wide) {
       if (column < channels) store_vec(row + column, values);
       return;
     }
@@ -172,4 +173,4 @@ struct ExactSums : WarpSums<T_, kColumns_> {
   }
 };
 
-}  // namespace jax_ext
+}  // namespace jax_ext::sparse

@@ -1,7 +1,7 @@
 // Looking rows up by their cells.
 #include "sparse/cells.cuh"
 
-namespace jax_ext {
+namespace jax_ext::sparse {
 namespace {
 
 // A warp waits for its longest probe: keep the table airy.
@@ -32,8 +32,8 @@ __global__ void find_rows(RowIndex index, const Cell* queries, int count, int32_
 }
 
 void sparse_find(Call& call) {
-  const RowIndex index = index_rows(call, call.input("coords"), Shape(call, "shape"));
-  const Tensor queries = call.input("queries");
+  const RowIndex index = index_rows(call, call.aligned_input("coords"), Shape(call, "shape"));
+  const Tensor queries = call.aligned_input("queries");
   launch(find_rows, item_grid(call.batch(), queries.dim(-2)), call.stream, index,
          queries.as<Cell>(), queries.dim(-2), call.output("rows").as<int32_t>());
 }
@@ -57,4 +57,4 @@ RowIndex index_rows(Call& call, const Tensor& coords, const Shape& shape, Census
   return index;
 }
 
-}  // namespace jax_ext
+}  // namespace jax_ext::sparse

@@ -5,7 +5,7 @@
 
 #include "sparse/route.cuh"
 
-namespace jax_ext {
+namespace jax_ext::sparse {
 
 struct alignas(16) Cell {
   int32_t batch, at[3];
@@ -138,4 +138,4 @@ struct Geometry {
   }
 };
 
-}  // namespace jax_ext
+}  // namespace jax_ext::sparse

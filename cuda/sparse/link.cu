@@ -7,7 +7,7 @@
 
 #include "sparse/cells.cuh"
 
-namespace jax_ext {
+namespace jax_ext::sparse {
 namespace {
 
 // Rows are sorted within windows, whose features stay in L2 while the convolution gathers them.
@@ -179,10 +179,9 @@ void build_route(Call& call, const Direction& direction, const std::string& pref
          call.output(prefix + "table").as<int32_t>(), call.output(prefix + "masks").as<uint32_t>());
 }
 
-void link_back(Call& call, const bool* valid) {
+void link_back(Call& call, const Tensor& coords, const Tensor& out_coords, const bool* valid) {
   const Geometry onward(call);
-  const Tensor coords = call.input("coords");
-  const RowIndex outputs = index_rows(call, call.input("out_coords"), onward.out_shape);
+  const RowIndex outputs = index_rows(call, out_coords, onward.out_shape);
   const int rows = coords.dim(-2);
   build_route(call, {coords.as<Cell>(), valid, rows, outputs, onward}, "back_");
 }
@@ -190,20 +189,25 @@ void link_back(Call& call, const bool* valid) {
 void sparse_link(Call& call) {
   const Geometry reversed(call, true);
   const Census census = {call.output("valid").as<bool>(), call.output("duplicates").as<int32_t>()};
-  const RowIndex inputs = index_rows(call, call.input("coords"), reversed.out_shape, census);
-  if (const Tensor out_coords = call.input("out_coords")) {
+  const Tensor coords = call.aligned_input("coords"), out_coords = call.aligned_input("out_coords");
+  const RowIndex inputs = index_rows(call, coords, reversed.out_shape, census);
+  if (out_coords) {
     const int rows = out_coords.dim(-2);
     build_route(call, {out_coords.as<Cell>(), nullptr, rows, inputs, reversed}, "");
   } else {
     const int centre = reversed.taps / 2;
     build_route(call, {inputs.cells, census.valid, inputs.count, inputs, reversed, centre}, "");
   }
-  if (call.output("back_table")) link_back(call, census.valid);  // as exported programs may ask
+  // Exported programs may ask for both routes in one call.
+  if (call.output("back_table")) link_back(call, coords, out_coords, census.valid);
 }
 JAX_EXT_HANDLER(sparse_link);
 
-void sparse_link_back(Call& call) { link_back(call, call.input("valid").as<bool>()); }
+void sparse_link_back(Call& call) {
+  const Tensor coords = call.aligned_input("coords"), out_coords = call.aligned_input("out_coords");
+  link_back(call, coords, out_coords, call.input("valid").as<bool>());
+}
 JAX_EXT_HANDLER(sparse_link_back);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::sparse

@@ -5,7 +5,7 @@
 #include "common/launch.cuh"
 #include "sparse/ptx.cuh"
 
-namespace jax_ext {
+namespace jax_ext::sparse {
 
 constexpr int kProductThreads = 128;
 constexpr int kRowPadding =
@@ -97,4 +97,4 @@ struct ExactProduct {
   }
 };
 
-}  // namespace jax_ext
+}  // namespace jax_ext::sparse

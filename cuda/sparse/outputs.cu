@@ -3,9 +3,10 @@
 // A hash table removes repeats first, so that only `capacity` keys are sorted and not every pair
 // of a row and a tap. On an overflow, a radix selection finds the keys that stay; without one, its
 // kernels return at once.
+#include "common/dtypes.cuh"
 #include "sparse/cells.cuh"
 
-namespace jax_ext {
+namespace jax_ext::sparse {
 namespace {
 
 using Key = unsigned __int128;  // batch, z, y and x side by side: up to 124 bits
@@ -170,15 +171,17 @@ __global__ void read_part(Keys keys, Part part, const int32_t* sorted, int64_t c
                  : keys.fitting(sample, entry % keys.capacity) >> (part == Part::kHigh ? 64 : 0);
 }
 
-__global__ void write_cells(Keys keys, KeyFormat format, const int32_t* sorted, Cell* cells,
-                            bool* valid, int32_t* dropped) {
+__global__ void write_cells(Keys keys, KeyFormat format, const int32_t* sorted,
+                            UnalignedVec<int32_t, 4>* cells, bool* valid, int32_t* dropped) {
   const auto [sample, row] = this_item(keys.capacity);
   if (row >= keys.capacity) return;
   const int64_t at = sample * keys.capacity + row;
   const int count = keys.tallies[sample].count;
   valid[at] = row < count;
-  cells[at] = row < count ? format.decode(keys.fitting(sample, sorted[at] - sample * keys.capacity))
-                          : Cell{-1, {-1, -1, -1}};
+  const Cell cell = row < count
+                        ? format.decode(keys.fitting(sample, sorted[at] - sample * keys.capacity))
+                        : Cell{-1, {-1, -1, -1}};
+  cells[at] = Vec<int32_t, 4>{cell.batch, cell.at[0], cell.at[1], cell.at[2]};
   if (row == 0) dropped[sample] = max(count - keys.capacity, 0);
 }
 
@@ -213,7 +216,7 @@ const int32_t* sort_keys(Call& call, const Keys& keys, int bits) {
 void sparse_outputs(Call& call) {
   const Geometry geometry(call);
   const KeyFormat format(geometry.out_shape);
-  const Cell* cells = call.input("coords").as<Cell>();
+  const Cell* cells = call.aligned_input("coords").as<Cell>();
   const int rows = call.input("coords").dim(-2), capacity = call.integer("capacity");
   const int most = rows * geometry.reach;
   const int64_t samples = call.batch();
@@ -231,10 +234,11 @@ void sparse_outputs(Call& call) {
          call.stream, cells, rows, geometry, table, format, keys);
   if (most > capacity) select_keys(call, keys, format.bits);
   launch(write_cells, item_grid(samples, capacity), call.stream, keys, format,
-         sort_keys(call, keys, format.bits), call.output("out_coords").as<Cell>(),
-         call.output("valid").as<bool>(), call.output("dropped").as<int32_t>());
+         sort_keys(call, keys, format.bits),
+         call.output("out_coords").as<UnalignedVec<int32_t, 4>>(), call.output("valid").as<bool>(),
+         call.output("dropped").as<int32_t>());
 }
 JAX_EXT_HANDLER(sparse_outputs);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::sparse

@@ -2,7 +2,7 @@
 #include "common/dtypes.cuh"
 #include "sparse/route.cuh"
 
-namespace jax_ext {
+namespace jax_ext::sparse {
 namespace {
 
 // One thread's work: N adjacent channels of the row that one place of a route writes.
@@ -104,7 +104,7 @@ void run(Call& call, const Route& route, const Tensor& from, const Tensor& to,
   const int channels = from.dim(-1);
   dispatch_float(from.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    dispatch_bool(channels % (16 / sizeof(T)) == 0, [&](auto wide) {
+    dispatch_bool(channels % (16 / sizeof(T)) == 0 && aligned({from, to, winners}), [&](auto wide) {
       dispatch_bool(call.text("reduce") == "max", [&](auto is_max) {
         constexpr int N = decltype(wide)::value ? 16 / sizeof(T) : 1;
         constexpr bool kMax = decltype(is_max)::value;
@@ -133,4 +133,4 @@ void sparse_pool_backward(Call& call) {
 JAX_EXT_HANDLER(sparse_pool_backward);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::sparse

@@ -3,7 +3,7 @@
 
 #include "common/dtypes.cuh"
 
-namespace jax_ext::ptx {
+namespace jax_ext::sparse::ptx {
 
 using Words = Vec<uint32_t, 4>;
 
@@ -65,4 +65,4 @@ __device__ void mma(float (&d)[4], const Words& a, uint32_t b0, uint32_t b1) {
 #undef JAX_EXT_MMA
 }
 
-}  // namespace jax_ext::ptx
+}  // namespace jax_ext::sparse::ptx

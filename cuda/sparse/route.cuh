@@ -3,7 +3,7 @@
 
 #include "common/launch.cuh"
 
-namespace jax_ext {
+namespace jax_ext::sparse {
 
 constexpr int kGroupRows = kWarpSize;  // places that share a mask
 constexpr int kMaskBits = 32;
@@ -73,4 +73,4 @@ __device__ inline Item this_item(int64_t items) {
   return {blockIdx.x / blocks, int64_t{blockIdx.x % blocks} * kItemThreads + threadIdx.x};
 }
 
-}  // namespace jax_ext
+}  // namespace jax_ext::sparse

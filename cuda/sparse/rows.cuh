@@ -3,8 +3,9 @@
 
 #include "common/dtypes.cuh"
 #include "common/launch.cuh"
+#include "sparse/ptx.cuh"
 
-namespace jax_ext {
+namespace jax_ext::sparse {
 
 template <typename T>
 constexpr int kPerVector = 16 / sizeof(T);
@@ -14,7 +15,20 @@ struct Rows {
   const T* data;  // [samples, count, width]
   int count;
   int width;  // a multiple of kPerVector; channels past the real ones are zero
+  bool aligned;
 };
+
+// Starts copying one vector of a row to shared memory, or zeros unless it is `wanted`. Rows that
+// are not aligned cannot be copied asynchronously, and go through registers.
+template <bool kAligned, typename T>
+__device__ void fetch_vector(void* to, const T* from, bool wanted) {
+  if constexpr (kAligned) {
+    ptx::copy16(to, from, wanted);
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < kPerVector<T>; ++i) static_cast<T*>(to)[i] = wanted ? from[i] : T(0.f);
+  }
+}
 
 template <typename T>
 __global__ void pad_rows(const T* from, T* to, int64_t vectors, int channels) {
@@ -31,15 +45,15 @@ __global__ void pad_rows(const T* from, T* to, int64_t vectors, int channels) {
 
 // Each row is gathered many times over, so one padded copy beats narrow loads.
 template <typename T>
-Rows<T> aligned_rows(Call& call, const Tensor& features) {
+Rows<T> whole_vector_rows(Call& call, const Tensor& features) {
   const int count = features.dim(-2), channels = features.dim(-1);
   const int width = ceil_div(channels, kPerVector<T>) * kPerVector<T>;
-  if (width == channels) return {features.as<T>(), count, width};
+  if (width == channels) return {features.as<T>(), count, width, aligned({features})};
   const int64_t size = features.size() / channels * width, vectors = size / kPerVector<T>;
   T* padded = call.workspace.take<T>(size);
   launch(pad_rows<T>, {blocks_for(vectors, 256), 256}, call.stream, features.as<T>(), padded,
          vectors, channels);
-  return {padded, count, width};
+  return {padded, count, width, true};
 }
 
-}  // namespace jax_ext
+}  // namespace jax_ext::sparse

@@ -8,7 +8,7 @@
 #include "sparse/route.cuh"
 #include "sparse/rows.cuh"
 
-namespace jax_ext {
+namespace jax_ext::sparse {
 namespace {
 
 constexpr int kThreads = kProductThreads;
@@ -183,18 +183,23 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
   x.data += batch * sizes.samples * x.count * x.width + (has_x ? first_x + column : 0);
   y.data += batch * sizes.samples * y.count * y.width + (has_y ? first_y + column : 0);
   int staged = 0;
+  auto fetch_pairs = [&](auto aligned, int stage, int count) {
+    constexpr bool kAligned = decltype(aligned)::value;
+#pragma unroll(kAligned ? kPairs : 1)
+    for (int first = 0; first < kPairs; first += kThreads / kLanes) {
+      const int i = first + threadIdx.x / kLanes;
+      const int2 pair = queue[min(i, count - 1)];
+      fetch_vector<kAligned>(&shared.x[stage][i][column], x.data + int64_t{pair.x} * x.width,
+                             i < count && has_x);
+      fetch_vector<kAligned>(&shared.y[stage][i][column], y.data + int64_t{pair.y} * y.width,
+                             i < count && has_y);
+    }
+  };
   auto stage_pairs = [&] {
     if (const int count = queue.fill(kPairs)) {
       const int stage = staged++ % kStages;
-#pragma unroll
-      for (int first = 0; first < kPairs; first += kThreads / kLanes) {
-        const int i = first + threadIdx.x / kLanes;
-        const int2 pair = queue[min(i, count - 1)];
-        ptx::copy16(&shared.x[stage][i][column], x.data + int64_t{pair.x} * x.width,
-                    i < count && has_x);
-        ptx::copy16(&shared.y[stage][i][column], y.data + int64_t{pair.y} * y.width,
-                    i < count && has_y);
-      }
+      __builtin_expect(x.aligned && y.aligned, 1) ? fetch_pairs(std::true_type{}, stage, count)
+                                                  : fetch_pairs(std::false_type{}, stage, count);
       queue.pop(count);
     }
     ptx::commit_copies();
@@ -236,10 +241,13 @@ __global__ void add_shares(const Acc<T>* partials, const int32_t* costs, int tap
   gradient[matrix * elements + element] = T(sum);
 }
 
-// The bytes of workspace that have not been taken.
-int64_t room_left(Call& call) {
-  const Tensor workspace = call.output("workspace");
-  return workspace.as<char>() + workspace.bytes() - call.workspace.take<char>(0);
+// How many partial sums, of so many bytes each, the workspace holds.
+int64_t most_splits(const Call& call, const Route& route, int64_t split_bytes) {
+  constexpr int64_t kMostSplits = 1024, kMostBytes = 64 << 20;
+  constexpr int64_t kPlacesPerSplit = 1024;  // fewer are not worth a block of their own
+  const int64_t affordable =
+      std::max<int64_t>(std::min(kMostBytes / split_bytes, kMostSplits), 2 * route.taps);
+  return std::min(affordable, route.taps + call.rows() * route.taps * route.rows / kPlacesPerSplit);
 }
 
 template <typename Product, int kBlocks = 3, int kStages = 3, int kBytes = 16384,
@@ -247,22 +255,21 @@ template <typename Product, int kBlocks = 3, int kStages = 3, int kBytes = 16384
 void run(Call& call) {
   const Tensor gradient = call.output("weight");
   const Route route(call);
-  const Rows<T> x = aligned_rows<T>(call, call.input("features"));
-  const Rows<T> y = aligned_rows<T>(call, call.input("out"));
+  const Rows<T> x = whole_vector_rows<T>(call, call.input("features"));
+  const Rows<T> y = whole_vector_rows<T>(call, call.input("out"));
   const int in_channels = gradient.dim(-2), out_channels = gradient.dim(-1);
   const int64_t tiles =
       ceil_div(in_channels, Product::kTile) * ceil_div(out_channels, Product::kTile);
   int32_t* costs = call.workspace.take<int32_t>(call.batch() * route.taps);
 
-  // One wave of blocks, or as many as the rest of the workspace has room for.
+  // One wave of blocks, or as many as the workspace has room for.
   constexpr size_t kShared = sizeof(Staging<Product, kStages, kBytes>);
   const auto kernel = sum_shares<Product, kBlocks, kStages, kBytes>;
   const int64_t per_split = call.batch() * in_channels * out_channels;
   const int64_t wave = multiprocessors() * std::min<int>(kBlocks, shared_memory_limit() / kShared);
-  const int splits = std::min(std::max<int64_t>(wave, 2 * route.taps),
-                              room_left(call) / int64_t{sizeof(Acc<T>)} / per_split);
-  require(splits >= route.taps, "the workspace is smaller than the kernel needs");
-  Acc<T>* partials = call.workspace.take<Acc<T>>(splits * per_split);
+  const int64_t room = most_splits(call, route, per_split * sizeof(Acc<T>));
+  const int splits = std::min(std::max<int64_t>(wave, 2 * route.taps), room);
+  Acc<T>* partials = call.workspace.take<Acc<T>>(room * per_split);
 
   const Sizes sizes = {in_channels, out_channels, static_cast<int>(call.rows()), splits,
                        kScanCost * 32 / std::max(32, Product::kTile / 2)};
@@ -294,4 +301,4 @@ void sparse_weight_gradient(Call& call) {
 JAX_EXT_HANDLER(sparse_weight_gradient);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::sparse

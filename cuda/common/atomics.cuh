@@ -10,7 +10,7 @@
 //   void update(to, vector, seen)
 #pragma once
 
-#include "scatter/rows.cuh"
+#include "common/rows.cuh"
 
 namespace jax_ext {
 
@@ -76,7 +76,7 @@ struct RowCache {
   }
 
   // False if another key has the bucket.
-  __device__ bool absorb(int key, const Place& at, const Vec<Value, V>& update) {
+  __device__ bool absorb(int key, const RowPlace& at, const Vec<Value, V>& update) {
     const int bucket = holds_all ? key : __umulhi(key * 2654435761u, buckets);
     int owner = *static_cast<volatile int*>(owners + bucket);
     if (owner == kNoKey) owner = atomicCAS(owners + bucket, kNoKey, key);
@@ -129,9 +129,9 @@ __device__ void merge_neighbours(const Op& op, int lanes, int& key,
 template <typename T, int V, typename Op>
 __global__ void __launch_bounds__(kCachedThreads)
     update_through_cache(Gate gate, Ids ids, const T* data, typename Op::Value* table, Op op,
-                         Layout layout, int64_t tile_rows, int lines) {
+                         RowLayout layout, int64_t tile_rows, int lines) {
   if (gate.closed()) return;
-  const Place at(layout);
+  const RowPlace at(layout);
   const int64_t begin = at.tile * tile_rows, end = min(begin + tile_rows, int64_t{ids.rows});
   const int copies = copies_needed(ids, begin, min(min(kWarpSize, layout.groups / 16), lines / 16));
   RowCache<Op, V> cache(op, lines, copies, layout.lanes, ids.keys());
@@ -180,7 +180,7 @@ template <int V, typename T, typename Op>
 void update_rows(const Call& call, const T* data, int64_t width, typename Op::Value* table,
                  const Op& op, Gate gate = {}) {
   const Ids ids = read_ids(call);
-  const Layout layout(width / V, kCachedThreads, 2 * kWarpSize);
+  const RowLayout layout(width / V, kCachedThreads, 2 * kWarpSize);
   const int64_t step = layout.groups * kCachedLoads;
   const int64_t most_tiles = std::max(1, multiprocessors() / layout.slabs);
   const int64_t tile_rows = ceil_div(ceil_div(int64_t{ids.rows}, most_tiles), step) * step;
@@ -198,17 +198,20 @@ void update_rows(const Call& call, const T* data, int64_t width, typename Op::Va
 
 constexpr int kTableThreads = 512;
 
-// Sets `to[i]` to `from[i]`, rounded, or to `value` if `from` is null.
+// Sets `to[i]` to `from[i]`, rounded, or to `value` if `from` is null. `from` must be aligned.
 template <typename T>
 __global__ void set_values(Gate gate, const Acc<T>* from, Acc<T> value, T* to, int64_t count) {
   constexpr int kEach = 16 / sizeof(T);
   if (gate.closed()) return;
-  const int64_t whole = count / kEach * kEach, stride = int64_t{gridDim.x} * kTableThreads * kEach;
-  for (int64_t i = global_thread() * kEach; i < whole; i += stride) {
+  const int64_t whole = is_aligned(to) ? count / kEach * kEach : 0;
+  const int64_t threads = int64_t{gridDim.x} * kTableThreads;
+  for (int64_t i = global_thread() * kEach; i < whole; i += threads * kEach) {
     store_vec(to + i, cast_vec<T>(from ? load_vec<kEach>(from + i) : repeat<kEach>(value)));
   }
-  const int64_t rest = whole + global_thread();
-  if (rest < count) to[rest] = static_cast<T>(from ? from[rest] : value);
+#pragma unroll 1
+  for (int64_t i = whole + global_thread(); i < count; i += threads) {
+    to[i] = static_cast<T>(from ? from[i] : value);
+  }
 }
 
 // Calls `update(accumulators)` on a table of `identity`, and leaves the outcome in `result`.

@@ -10,7 +10,7 @@
 //   void store(key, piece, state)   called once for each segment
 #pragma once
 
-#include "scatter/rows.cuh"
+#include "common/rows.cuh"
 
 namespace jax_ext {
 
@@ -59,6 +59,10 @@ struct Runs {
   }
 };
 
+// A stable sort by `element * stride + id`. Dropped rows get the id `segments`, which sorts last.
+void sort_rows(const Ids& ids, uint32_t stride, int32_t* sorted, int32_t* order,
+               Workspace workspace, cudaStream_t stream);
+
 // The call's plan if its strategy is "plan". Otherwise sorts its ids, in the workspace.
 Runs find_runs(Call& call);
 
@@ -66,8 +70,8 @@ Runs find_runs(Call& call);
 Runs runs_if_sorted(Call& call);
 
 constexpr int kRunThreads = 256;
-constexpr int kRunLoads = 4;         // that each thread has in flight
-constexpr int kUsualTileRows = 512;  // no tile has fewer than half as many: see _strategy.py
+constexpr int kRunLoads = 4;  // that each thread has in flight
+constexpr int kUsualTileRows = 512;
 
 // The parts of the runs that cross from tile to tile.
 template <typename State>
@@ -109,8 +113,8 @@ __device__ typename Op::State reduce_chunk(const Op& op, const int* keys,
 // Stores the identity in those of a block's segments that have no rows. Clearing the whole table
 // beforehand would write most of it twice.
 template <typename Op>
-__device__ void clear_segments(const Runs& runs, const Op& op, const Layout& layout,
-                               const Place& at) {
+__device__ void clear_segments(const Runs& runs, const Op& op, const RowLayout& layout,
+                               const RowPlace& at) {
   const int64_t first = at.tile * kRunThreads, key = first + threadIdx.x;
   bool* empty = dynamic_shared<bool>();
   empty[threadIdx.x] = key < runs.sorted.keys() && !runs.has_rows(key);
@@ -123,11 +127,11 @@ __device__ void clear_segments(const Runs& runs, const Op& op, const Layout& lay
 // The blocks of the first `clearing` tiles clear segments, and the others reduce rows.
 template <typename Op>
 __global__ void __launch_bounds__(kRunThreads, 4)
-    reduce_tiles(Runs runs, Op op, Layout layout, int clearing, int chunk,
+    reduce_tiles(Runs runs, Op op, RowLayout layout, int clearing, int chunk,
                  Carries<typename Op::State> carries) {
   using State = typename Op::State;
   if (runs.gate.closed()) return;
-  Place at(layout);
+  RowPlace at(layout);
   if (at.tile < clearing) return clear_segments(runs, op, layout, at);
   at.tile -= clearing;
   const int tile_rows = layout.groups * chunk;
@@ -213,12 +217,12 @@ __device__ typename Op::State merge_tails(const Op& op, const Carries<typename O
 // longer than `span` tiles, and the whole block shares that one.
 template <typename Op>
 __global__ void __launch_bounds__(kRunThreads)
-    join_tiles(Gate gate, Op op, Layout layout, int64_t tiles, int span,
+    join_tiles(Gate gate, Op op, RowLayout layout, int64_t tiles, int span,
                Carries<typename Op::State> carries) {
   using State = typename Op::State;
   __shared__ int64_t long_end;
   if (gate.closed()) return;
-  const Place at(layout);
+  const RowPlace at(layout);
   const int64_t tile = at.tile * span + at.group;
   const bool has_tile = at.active && at.group < span && tile > 0 && tile < tiles;
   const int key = has_tile ? carries.keys[tile - 1] : kNoKey;
@@ -256,7 +260,7 @@ template <typename Op>
 void reduce_runs(const Runs& runs, int64_t pieces, const Op& op, Call& call,
                  Empty empty = Empty::kCleared) {
   using State = typename Op::State;
-  const Layout layout(pieces, kRunThreads, kWarpSize);
+  const RowLayout layout(pieces, kRunThreads, kWarpSize);
   const int chunk = std::max(1, kUsualTileRows / layout.groups / kRunLoads) * kRunLoads;
   const int tile_rows = layout.groups * chunk;
   const int64_t tiles = ceil_div(int64_t{runs.sorted.rows}, tile_rows);

@@ -1,4 +1,4 @@
-// What the scatter kernels share: which table row an id names, and how threads divide up rows.
+// Kernels over rows with segment ids: which table row an id names, and how threads divide up rows.
 #pragma once
 
 #include <cstring>
@@ -53,9 +53,7 @@ inline Ids read_ids(const Call& call, std::string_view name = "ids") {
 // `table` shares the buffer of `source`, except that XLA forgets this when it shards a call.
 inline void start_from_source(const Call& call) {
   const Tensor source = call.input("source"), table = call.output("table");
-  if (source.data == table.data) return;
-  check(cudaMemcpyAsync(table.data, source.data, table.bytes(), cudaMemcpyDeviceToDevice,
-                        call.stream));
+  if (source.data != table.data) copy_bytes(table.data, source.data, table.bytes(), call.stream);
 }
 
 // Lets the device choose between two sequences of kernels, since the host may not wait to ask it.
@@ -68,11 +66,11 @@ struct Gate {
 
 // A row is cut into pieces, one vector each. A group of `lanes` threads holds a slab of adjacent
 // pieces of one row. A block holds `groups` of them, and covers one slab of one tile of rows.
-struct Layout {
+struct RowLayout {
   int pieces, slabs, lanes, groups;
   Divisor by_slabs, by_lanes;
 
-  Layout(int64_t pieces, int threads, int most_lanes)
+  RowLayout(int64_t pieces, int threads, int most_lanes)
       : pieces(pieces),
         slabs(ceil_div(pieces, most_lanes)),
         lanes(ceil_div(pieces, slabs)),
@@ -86,12 +84,12 @@ struct Layout {
 };
 
 // Where in a layout the calling thread is.
-struct Place {
+struct RowPlace {
   int64_t tile;
   int group, lane, piece;
   bool active;
 
-  __device__ explicit Place(const Layout& layout)
+  __device__ explicit RowPlace(const RowLayout& layout)
       : tile(layout.by_slabs.divide(blockIdx.x)),
         group(layout.by_lanes.divide(threadIdx.x)),
         lane(threadIdx.x - group * layout.lanes) {
@@ -100,11 +98,12 @@ struct Place {
   }
 };
 
-// Calls `fn(std::integral_constant<int, V>{})`, with V = kMost where that divides `width`, else 1.
+// Calls `fn(std::integral_constant<int, V>{})`, with V = kMost if that divides `width` and the
+// `buffers` whose rows are moved V at a time are aligned. Otherwise V is 1.
 template <int kMost, typename Fn>
-void dispatch_vector(int64_t width, Fn&& fn) {
-  width % kMost == 0 ? fn(std::integral_constant<int, kMost>{})
-                     : fn(std::integral_constant<int, 1>{});
+void dispatch_vector(int64_t width, std::initializer_list<Tensor> buffers, Fn&& fn) {
+  width % kMost == 0 && aligned(buffers) ? fn(std::integral_constant<int, kMost>{})
+                                         : fn(std::integral_constant<int, 1>{});
 }
 
 // Values in the widest load. Eight-byte types go one by one, which spares compiling them twice.
@@ -141,9 +140,9 @@ template <typename Map>
 constexpr int kMapRows = sizeof(typename Map::Value) <= 4 ? 8 : 4;
 
 template <typename Map>
-__global__ void __launch_bounds__(kMapThreads) map_pieces(Ids ids, Layout layout, Map map) {
+__global__ void __launch_bounds__(kMapThreads) map_pieces(Ids ids, RowLayout layout, Map map) {
   constexpr int kRows = kMapRows<Map>;
-  const Place at(layout);
+  const RowPlace at(layout);
   if (!at.active) return;
   const unsigned first = at.tile * layout.groups * kRows + at.group;
   const auto offset = [&](int row) { return int64_t{row} * layout.pieces + at.piece; };
@@ -172,7 +171,7 @@ __global__ void __launch_bounds__(kMapThreads) map_pieces(Ids ids, Layout layout
 // Both offsets count pieces.
 template <typename Map>
 void map_rows(const Ids& ids, int64_t pieces, const Map& map, cudaStream_t stream) {
-  Layout layout(pieces, kMapThreads, kMapThreads);
+  RowLayout layout(pieces, kMapThreads, kMapThreads);
   if (layout.groups > kWarpSize) layout.groups &= ~7;  // narrow rows then fill whole sectors
   const dim3 blocks = layout.blocks(ceil_div(int64_t{ids.rows}, layout.groups * kMapRows<Map>));
   launch(map_pieces<Map>, {blocks, kMapThreads}, stream, ids, layout, map);

@@ -9,7 +9,7 @@
 #include "common/launch.cuh"
 #include "common/sort.h"
 
-namespace jax_ext::hash_grid {
+namespace jax_ext::fields {
 
 constexpr int kThreads = 256;
 constexpr int kBinBits = 18;
@@ -96,4 +96,4 @@ Points<P, D> prepare_points(Call& call) {
   return points;
 }
 
-}  // namespace jax_ext::hash_grid
+}  // namespace jax_ext::fields

@@ -1,9 +1,9 @@
 // Two ways for the threads of hash_spread.cu to add to the table. Each has `add(at, terms)`.
 #pragma once
 
-#include "rays/hash_points.cuh"
+#include "fields/hash_points.cuh"
 
-namespace jax_ext::hash_grid {
+namespace jax_ext::fields {
 
 template <typename P>
 struct AtomicSums {
@@ -67,4 +67,4 @@ struct FixedPointSums {
   }
 };
 
-}  // namespace jax_ext::hash_grid
+}  // namespace jax_ext::fields

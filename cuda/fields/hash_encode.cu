@@ -3,12 +3,10 @@
 // Two neighbouring lanes share a point and a level, and take the cell's low and high side in x. The
 // hash leaves x unscrambled, so their rows mostly lie in one 32-byte sector, and the memory system
 // sees one request for the two.
-#include "rays/hash_grid.cuh"
+#include "fields/hash_grid.cuh"
 
-namespace jax_ext {
+namespace jax_ext::fields {
 namespace {
-
-using namespace hash_grid;
 
 constexpr int kPointsPerThread = 4;
 constexpr int kGroupWidth = 8;  // columns of the encoding: one sector in float32
@@ -72,9 +70,10 @@ __global__ void __launch_bounds__(kThreads)
 
 void hash_encode(Call& call) {
   const Tensor table = call.input("table"), positions = call.input("positions");
+  const Tensor encoded = call.output("encoded");
   dispatch_float(table.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    dispatch_shape<4>(positions.dim(-1), table.dim(-1), [&](auto d, auto v) {
+    dispatch_shape<4>(positions.dim(-1), table, encoded, [&](auto d, auto v) {
       constexpr int D = decltype(d)::value, V = decltype(v)::value;
       const int group_bits =
           bits_for(std::min<int>(kGroupWidth, table.dim(-3) * table.dim(-1)) / V) - 1;
@@ -82,7 +81,7 @@ void hash_encode(Call& call) {
           make_layout(call, table, V, group_bits, (kThreads / 2 >> group_bits) * kPointsPerThread);
       launch(layout.derivatives[0] ? interpolate<T, D, V, true> : interpolate<T, D, V, false>,
              {layout.blocks(call.batch()), kThreads}, call.stream, layout, table.as<T>(),
-             prepare_points<Acc<T>, D>(call), call.output("encoded").as<Acc<T>>());
+             prepare_points<Acc<T>, D>(call), encoded.as<Acc<T>>());
     });
   });
 }
@@ -90,4 +89,4 @@ void hash_encode(Call& call) {
 JAX_EXT_HANDLER(hash_encode);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::fields

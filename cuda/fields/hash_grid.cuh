@@ -6,9 +6,9 @@
 
 #include <cmath>
 
-#include "rays/hash_points.cuh"
+#include "fields/hash_points.cuh"
 
-namespace jax_ext::hash_grid {
+namespace jax_ext::fields {
 
 constexpr int kMaxLevels = 256;
 constexpr int kMaxTerms = 3;
@@ -35,9 +35,11 @@ struct Layout {
   }
 };
 
-// Calls `fn(dimensions, features per slot)`, both as integral constants.
+// Calls `fn(dimensions, features per slot)`, both as integral constants. Buffers that are not
+// aligned get one feature for each slot.
 template <int kWidest, typename Fn>
-void dispatch_shape(int64_t dimensions, int64_t features, Fn&& fn) {
+void dispatch_shape(int64_t dimensions, const Tensor& table, const Tensor& encoded, Fn&& fn) {
+  const int64_t features = aligned({table, encoded}) ? table.dim(-1) : 1;
   const auto with = [&](auto d) {
     if (features % kWidest == 0) return fn(d, std::integral_constant<int, kWidest>{});
     if (features % 2 == 0) return fn(d, std::integral_constant<int, 2>{});
@@ -144,4 +146,4 @@ struct Cell {
   }
 };
 
-}  // namespace jax_ext::hash_grid
+}  // namespace jax_ext::fields

@@ -4,13 +4,11 @@
 // kernel. So a warp, which is a whole block here, first sums what its points give to the same
 // vertex. Every cell has one corner of each parity, and each lane takes one parity of one slot. No
 // two lanes then ever meet at a vertex, and their sums in shared memory need no atomics.
-#include "rays/hash_grid.cuh"
-#include "rays/hash_sums.cuh"
+#include "fields/hash_grid.cuh"
+#include "fields/hash_sums.cuh"
 
-namespace jax_ext {
+namespace jax_ext::fields {
 namespace {
-
-using namespace hash_grid;
 
 constexpr float kCellsPerPoint = 3;  // beyond which a warp's points share too few vertices
 
@@ -226,14 +224,15 @@ void spread_into(const Tensor& table, Call& call) {
 
 void hash_spread(Call& call) {
   const Tensor table = call.output("table");
-  dispatch_shape<2>(call.input("positions").dim(-1), table.dim(-1), [&](auto d, auto v) {
-    constexpr int D = decltype(d)::value, V = decltype(v)::value;
-    table.dtype == DType::kF64 ? spread_into<double, D, V>(table, call)
-                               : spread_into<float, D, V>(table, call);
-  });
+  dispatch_shape<2>(call.input("positions").dim(-1), table, call.input("encoded"),
+                    [&](auto d, auto v) {
+                      constexpr int D = decltype(d)::value, V = decltype(v)::value;
+                      table.dtype == DType::kF64 ? spread_into<double, D, V>(table, call)
+                                                 : spread_into<float, D, V>(table, call);
+                    });
 }
 
 JAX_EXT_HANDLER(hash_spread);
 
 }  // namespace
-}  // namespace jax_ext
+}  // namespace jax_ext::fields
