@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jax_ext.examples import _sweep, lidar
+from jax_ext.examples import lidar
+from jax_ext.examples.lidar import _sweep, _train
 from tests.support import data_path
 
 XYZ = np.float32([[1, 1, 0], [-1, 2, 0], [0, -3, 1]])
@@ -21,7 +22,7 @@ def test_a_short_run_beats_the_majority_class(tmp_path, capsys):
 
 
 def test_scores():
-    accuracy, overlap = lidar.scores(np.array([0, 0, 1, 2]), np.array([0, 1, 1, 1]))
+    accuracy, overlap = _train.scores(np.array([0, 0, 1, 2]), np.array([0, 1, 1, 1]))
     assert (accuracy, overlap) == (0.5, pytest.approx((1 / 2 + 1 / 3) / 2))
 
 

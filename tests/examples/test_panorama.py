@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jax_ext.examples import _photographs, panorama
+from jax_ext.examples import panorama
+from jax_ext.examples.panorama import _photographs, _stitch
 
 SHIFT = [[1, 0, 10], [0, 1, 0], [0, 0, 1]]
 
@@ -23,9 +24,9 @@ def folder_with(path, index):
 def test_blending_hides_the_seams_of_the_made_up_picture(tmp_path, capsys):
     panorama.main(["--out", str(tmp_path), "--levels", "4"])
     assert "3 photographs" in capsys.readouterr().out
-    masks = np.asarray(panorama.align(_photographs.invent())[1])
+    masks = np.asarray(_stitch.align(_photographs.invent())[1])
     hard, soft = (np.asarray(Image.open(tmp_path / f"{n}.png")) for n in ("hard_seams", "panorama"))
-    assert panorama.seam_step(hard, masks) > 15 and panorama.seam_step(soft, masks) < 1.5
+    assert _stitch.seam_step(hard, masks) > 15 and _stitch.seam_step(soft, masks) < 1.5
     np.testing.assert_array_equal(soft[..., 3], masks.max(0))
     solid = masks.any(0)
     assert soft[solid, :3].sum(-1).min() > 0.9 * hard[solid, :3].sum(-1).min()  # no dark halo

@@ -19,9 +19,9 @@ from tqdm import tqdm
 
 import jax_ext
 from jax_ext import scatter, sparse
-from jax_ext.examples import _sweep
-from jax_ext.examples._sweep import Sweep
-from jax_ext.examples._unet import WIDTHS, UNet, build_maps
+from jax_ext.examples.lidar import _sweep
+from jax_ext.examples.lidar._sweep import Sweep
+from jax_ext.examples.lidar._unet import WIDTHS, UNet, build_maps
 
 SECTORS = 20  # around the sensor; every fifth is held out
 ZOOM = 1.05  # the most that augmentation scales a sweep by
@@ -185,7 +185,3 @@ def main(argv: Sequence[str] | None = None) -> None:
         print("  {}: accuracy {:.1%}, mIoU {:.1%}".format(name, *scores(guess, truth)))
     _sweep.picture(sweep, predicted, held_out).save(args.out / "segmentation.png")
     print(f"Wrote {args.out / 'segmentation.png'}")
-
-
-if __name__ == "__main__":
-    main()

@@ -17,8 +17,8 @@ from tqdm import tqdm
 
 import jax_ext
 from jax_ext import pixels
-from jax_ext.examples import _photographs
-from jax_ext.examples._photographs import Photograph
+from jax_ext.examples.panorama import _photographs
+from jax_ext.examples.panorama._photographs import Photograph
 
 MAX_PIXELS = 2**28  # a larger panorama almost surely comes from a wrong homography
 
@@ -127,7 +127,3 @@ def main(argv: Sequence[str] | None = None) -> None:
         stitch(photographs, args.levels, args.out)
     except (OSError, ValueError) as error:
         sys.exit(f"panorama: {error}")
-
-
-if __name__ == "__main__":
-    main()

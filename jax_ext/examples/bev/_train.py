@@ -16,7 +16,7 @@ from tqdm import trange
 
 import jax_ext
 from jax_ext import bev
-from jax_ext.examples import _street as street
+from jax_ext.examples.bev import _street as street
 
 DEPTHS = np.arange(3.0, 27.0, dtype=np.float32)
 CHANNELS = 8
@@ -145,7 +145,3 @@ def main(argv: list[str] | None = None) -> None:
     print(f"IoU on {TEST_SCENES} new scenes: {', '.join(scores)}")
     draw(images[:3], truth[:3], predicted[:3]).save(args.out / "maps.png")
     print(f"Wrote {args.out / 'maps.png'}")
-
-
-if __name__ == "__main__":
-    main()
