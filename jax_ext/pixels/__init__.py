@@ -5,6 +5,7 @@ from jax_ext.pixels._blend import blend
 from jax_ext.pixels._formats import pack, unpack
 from jax_ext.pixels._pyramid import collapse, laplacian_pyramid
 from jax_ext.pixels._raw import add_raw, and_raw, multiply_raw, subtract_raw
+from jax_ext.pixels._ssim import ssim
 
 __all__ = [
     "add",
@@ -15,6 +16,7 @@ __all__ = [
     "laplacian_pyramid",
     "multiply_raw",
     "pack",
+    "ssim",
     "subtract",
     "subtract_raw",
     "unpack",
