@@ -1,0 +1,271 @@
+"""Cameras: their poses and lenses, the rays of their pixels, and the pixels of points.
+
+Products of small matrices are written as broadcast sums. A matmul would run in TF32 on a GPU, which
+is off by whole pixels.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext.scenes import _lenses, _path, _poses
+from jax_ext.scenes._lenses import MODELS
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cameras:
+    """V cameras, as a pytree. Build them with `create` or `look_at`.
+
+    A camera has OpenCV's axes: x is right, y is down and z is forward. Pixels are `(x, y)`, with
+    their centres at +0.5.
+
+    Attributes:
+        viewmat: `[V, 4, 4]`, the rigid transform from the world to each camera.
+        K: `[V, 3, 3]`, with the focal lengths and the principal point in pixels, and no skew. For
+            an equirectangular camera the focal lengths are pixels per radian.
+        distortion: `[V, 8]`. For "opencv" it is k1, k2, p1, p2, k3, k4, k5, k6, and for "fisheye"
+            it starts with k1, k2, k3, k4. The other models ignore it.
+        sizes: `[V, 2]`, the height and width of each image.
+        model: `[V]`, the index of each camera's model in `Cameras.MODELS`.
+        models: The names of the models that may occur. It is static, and only they are compiled.
+    """
+
+    viewmat: Any
+    K: Any
+    distortion: Any
+    sizes: Any
+    model: Any
+    models: tuple[str, ...] = dataclasses.field(metadata=dict(static=True))
+
+    MODELS = MODELS
+
+    @classmethod
+    def create(
+        cls,
+        viewmat: Any,
+        K: Any,
+        sizes: Any,
+        *,
+        distortion: Any = None,
+        model: str | Sequence[str] | None = None,
+    ) -> "Cameras":
+        """Cameras from arrays on the host. With three arguments they are pinholes.
+
+        Args:
+            viewmat: `[V, 4, 4]`, world to camera.
+            K: `[V, 3, 3]`, or `[3, 3]` for all.
+            sizes: `[V, 2]`, or one `(height, width)` for all.
+            distortion: `[V, D]` or `[D]`, with D up to 8. The missing coefficients are 0.
+            model: A name in `Cameras.MODELS`, or one for each camera. The default is "opencv" if
+                there is a `distortion`, and "pinhole" if not.
+        """
+        dtype = jnp.result_type(float)
+        viewmat = np.array(viewmat, dtype)
+        if viewmat.shape[1:] != (4, 4) or not len(viewmat):
+            raise ValueError(f"Cameras: viewmat must be [V, 4, 4] with V > 0, not {viewmat.shape}")
+        if model is None:
+            model = "pinhole" if distortion is None else "opencv"
+        names = _for_each("model", model, len(viewmat), ()).tolist()
+        if unknown := set(names) - set(MODELS):
+            raise ValueError(f"Cameras: model must be one of {MODELS}, not {unknown.pop()!r}")
+        given = np.atleast_1d(0 if distortion is None else distortion)
+        padding = [(0, 0)] * (given.ndim - 1) + [(0, max(8 - given.shape[-1], 0))]
+        return cls(
+            viewmat,
+            _for_each("K", K, len(viewmat), (3, 3)).astype(dtype),
+            _for_each("distortion", np.pad(given, padding), len(viewmat), (8,)).astype(dtype),
+            _checked_sizes(sizes, len(viewmat)),
+            np.array([MODELS.index(name) for name in names], np.int32),
+            tuple(name for name in MODELS if name in names),
+        )
+
+    @classmethod
+    def look_at(
+        cls,
+        eyes: Any,
+        targets: Any = (0, 0, 0),
+        *,
+        focal: float,
+        size: tuple[int, int],
+        up: Any = (0, 0, 1),
+    ) -> "Cameras":
+        """Pinhole cameras that stand at `eyes` and look at `targets`.
+
+        Args:
+            eyes: `[V, 3]`, on the host.
+            targets: `[V, 3]`, or `[3]` for all.
+            focal: The focal length in pixels. The principal point is the image's centre.
+            size: The `(height, width)` of the images.
+            up: `[3]`, the direction that is up in the images.
+        """
+        eyes = np.atleast_2d(np.asarray(eyes, np.float64))
+        forward = np.asarray(targets) - eyes
+        right = np.cross(forward, up)
+        if not right.any(-1).all():
+            raise ValueError("Cameras.look_at: an eye is at its target, or looks along `up`")
+        rotations = _poses.unit(np.stack([right, np.cross(forward, right), forward], 1))
+        return cls.create(_poses.viewmats(rotations, eyes), _poses.centred(focal, size), size)
+
+    def __len__(self) -> int:
+        return len(self.viewmat)
+
+    def __getitem__(self, indices: Any) -> "Cameras":
+        """The cameras at a slice, a mask or an array of indices. An integer gives a set of one."""
+        if isinstance(indices, int | np.integer):
+            indices = [range(len(self))[indices]]
+        if isinstance(indices, Array):
+            return jax.tree.map(lambda x: jnp.asarray(x)[jnp.atleast_1d(indices)], self)
+        if not isinstance(indices, slice):
+            indices = np.atleast_1d(indices) if np.size(indices) else slice(0)
+        return jax.tree.map(lambda x: x[indices], self)
+
+    @property
+    def positions(self) -> Any:
+        """`[V, 3]`: where the cameras stand."""
+        return _poses.positions(self.viewmat)
+
+    def rays(self, index: ArrayLike, pixels: Any) -> tuple[Array, Array]:
+        """The rays through pixels. They are differentiable in the cameras and in the pixels.
+
+        Args:
+            index: `[...]`, the camera of each pixel; it broadcasts. One out of range gives NaN.
+            pixels: `[..., 2]`, as `(x, y)`. The centre of the first pixel is `(0.5, 0.5)`.
+
+        Returns:
+            The origins and the unit directions, each `[..., 3]`.
+        """
+        return _rays(self, *_operands("rays", index, "pixels", pixels, 2))
+
+    def project(self, index: ArrayLike, points: Any) -> Array:
+        """The pixels at which points appear: the inverse of `rays`, and differentiable too.
+
+        Args:
+            index: `[...]`, the camera of each point; it broadcasts. One out of range gives NaN.
+            points: `[..., 3]`, in the world.
+
+        Returns:
+            `[..., 2]`, as `(x, y)`, which may lie outside the image. It is NaN for a point behind a
+            pinhole, or so far to the side that the lens's distortion no longer describes it.
+        """
+        return _project(self, *_operands("project", index, "points", points, 3))
+
+    def resized(self, sizes: Any) -> "Cameras":
+        """The same cameras with their images scaled, as in `resized(cameras.sizes // 2)`.
+
+        Args:
+            sizes: `[V, 2]`, or one `(height, width)` for all, on the host.
+        """
+        sizes = _checked_sizes(sizes, len(self))
+        factors = (sizes / self.sizes).astype(self.K.dtype)[:, np.array([1, 0, 0])]
+        factors = factors ** np.array([[1, 1, 0]], self.K.dtype)  # the last row of K stays
+        return dataclasses.replace(self, K=factors[:, :, None] * self.K, sizes=sizes)
+
+    def moved(self, twists: Any) -> "Cameras":
+        """The cameras after a rigid motion of each in its own frame, for refining poses.
+
+        Args:
+            twists: `[V, 6]`: a rotation vector in radians, then a shift in the world's units. Both
+                are in the camera's axes before the motion. Gradients are finite at zero.
+        """
+        twists = jnp.asarray(twists, float)
+        if twists.shape != (len(self), 6):
+            raise ValueError(f"Cameras.moved: twists must be {(len(self), 6)}, not {twists.shape}")
+        return dataclasses.replace(self, viewmat=_moved(self.viewmat, twists))
+
+    def path(self, frames: int, *, up: Any = (0, 0, 1)) -> "Cameras":
+        """Pinhole cameras for a smooth film that stays close to these cameras. It runs on the host.
+
+        The film follows a walk from end to end, and makes a loop of a ring or a dome of cameras.
+
+        Args:
+            frames: How many cameras to return.
+            up: `[3]`, the world's up. Cameras that were held sideways are turned upright for the
+                film. None leaves them as they are.
+        """
+        if frames < 1:
+            raise ValueError(f"Cameras.path: frames must be at least 1, not {frames}")
+        viewmat, K, sizes, model = jax.device_get((self.viewmat, self.K, self.sizes, self.model))
+        viewmat, sideways = _path.upright(viewmat.astype(np.float64), up)
+        sizes = np.where(sideways[:, None], sizes[:, ::-1], sizes)
+        typical = np.argsort(sizes[:, 1] / K[:, 0, 0], kind="stable")[len(self) // 2]
+        size, focal = sizes[typical], np.sqrt(K[typical, 0, 0] * K[typical, 1, 1])
+        if model[typical] >= _lenses.FISHEYE:  # a pinhole cannot show it all, so show 90 degrees
+            focal = max(focal, size.max() / 2)
+        return Cameras.create(_path.film(viewmat, frames), _poses.centred(focal, size), size)
+
+
+def _for_each(name: str, value: Any, count: int, shape: tuple[int, ...]) -> np.ndarray:
+    value = np.asarray(value)
+    if value.shape not in (shape, (count, *shape)):
+        raise ValueError(f"Cameras: {name} must be {shape} or {(count, *shape)}, not {value.shape}")
+    return np.broadcast_to(value, (count, *shape))
+
+
+def _checked_sizes(sizes: Any, count: int) -> np.ndarray:
+    sizes = _for_each("sizes", sizes, count, (2,))
+    if (sizes < 1).any() or (sizes % 1).any():
+        raise ValueError("Cameras: sizes must be positive whole numbers")
+    return sizes.astype(np.int32)
+
+
+def _operands(op: str, index: Any, name: str, rows: Any, width: int) -> tuple[Array, Array]:
+    index, rows = jnp.asarray(index), jnp.asarray(rows, float)
+    if not jnp.issubdtype(index.dtype, jnp.integer):
+        raise TypeError(f"Cameras.{op}: index must hold integers, not {index.dtype}")
+    if rows.shape[-1:] != (width,):
+        raise ValueError(f"Cameras.{op}: {name} must be [..., {width}], not {rows.shape}")
+    try:
+        np.broadcast_shapes(index.shape, rows.shape[:-1])
+    except ValueError:
+        raise ValueError(
+            f"Cameras.{op}: index {index.shape} does not broadcast over {name} {rows.shape}"
+        ) from None
+    return index, rows
+
+
+def _gather(cameras: Cameras, index: Array, rows: Array) -> tuple[Cameras, Array]:
+    """The cameras of `index` and the rows, with leading axes of equal rank."""
+    rank = max(index.ndim, rows.ndim - 1)
+    index = jax.lax.broadcast_to_rank(index, rank)
+    take = lambda x: x.at[index].get(mode="fill", wrap_negative_indices=False)
+    return jax.tree.map(take, cameras), jax.lax.broadcast_to_rank(rows, rank + 1)
+
+
+@jax.jit
+def _rays(cameras: Cameras, index: Array, pixels: Array) -> tuple[Array, Array]:
+    own, pixels = _gather(cameras, index, pixels)
+    x, y = ((pixels[..., i] - own.K[..., i, 2]) / own.K[..., i, i] for i in range(2))
+    local = _lenses.to_direction((x, y), own.distortion, own.model, own.models)
+    directions = (jnp.stack(local, -1)[..., None] * own.viewmat[..., :3, :3]).sum(-2)
+    directions /= jnp.linalg.norm(directions, axis=-1, keepdims=True)
+    return jnp.broadcast_to(own.positions, directions.shape), directions
+
+
+@jax.jit
+def _project(cameras: Cameras, index: Array, points: Array) -> Array:
+    own, points = _gather(cameras, index, points)
+    # Subtracting the very origin that `rays` gives keeps near points exact, far from the centre.
+    local = (own.viewmat[..., :3, :3] * (points - own.positions)[..., None, :]).sum(-1)
+    x, y, z = jnp.unstack(local, axis=-1)
+    seen, visible = _lenses.to_plane(x, y, z, own.distortion, own.model, own.models)
+    pixels = jnp.stack([seen[i] * own.K[..., i, i] + own.K[..., i, 2] for i in range(2)], -1)
+    return jnp.where(visible[..., None], pixels, jnp.nan)
+
+
+@jax.jit
+def _moved(viewmat: Array, twists: Array) -> Array:
+    turn, shift = twists[:, None, :3], twists[:, 3:]
+    columns = viewmat[:, :3].at[:, :, 3].add(-shift).mT
+    # Rodrigues' formula, for the inverse rotation, on each column.
+    angle = jnp.sqrt((turn * turn).sum(-1, keepdims=True) + 1e-12)
+    across = jnp.cross(columns, turn)
+    columns += jnp.sin(angle) / angle * across
+    columns += 2 * (jnp.sin(angle / 2) / angle) ** 2 * jnp.cross(across, turn)
+    return jnp.concatenate([columns.mT, viewmat[:, 3:]], 1)
