@@ -16,8 +16,8 @@ from flax import nnx
 
 from benchmarks.sparse import workloads
 from benchmarks.timing import Jax, Timing, wall_micros
-from jax_ext.examples.lidar._unet import WIDTHS, UNet, build_maps
 from jax_ext.examples.lidar._train import FEATURES
+from jax_ext.examples.lidar._unet import WIDTHS, UNet, build_maps
 
 CLASSES = 23
 

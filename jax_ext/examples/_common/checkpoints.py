@@ -24,7 +24,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
+import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
 FORMAT = 1
 KEEP = 2
@@ -60,7 +60,8 @@ class Checkpoint:
         with _orbax() as orbax:
             arrays = orbax.restore(self.path.resolve() / "arrays")
         leaves, structure = jax.tree.flatten(like)
-        return structure.unflatten(_place(arrays.get(str(i)), x) for i, x in enumerate(leaves))
+        placed = [_place(arrays.get(str(i)), x) for i, x in enumerate(leaves)]
+        return jax.tree.unflatten(structure, placed)
 
 
 class Checkpoints:
