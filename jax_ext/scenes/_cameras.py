@@ -163,9 +163,10 @@ class Cameras:
             sizes: `[V, 2]`, or one `(height, width)` for all, on the host.
         """
         sizes = _checked_sizes(sizes, len(self))
-        factors = (sizes / self.sizes).astype(self.K.dtype)[:, np.array([1, 0, 0])]
-        factors = factors ** np.array([[1, 1, 0]], self.K.dtype)  # the last row of K stays
-        return dataclasses.replace(self, K=factors[:, :, None] * self.K, sizes=sizes)
+        xp = jnp if isinstance(self.sizes, Array) else np
+        factors = xp.pad((sizes / self.sizes)[:, ::-1], ((0, 0), (0, 1)), constant_values=1)
+        K = factors[:, :, None].astype(self.K.dtype) * self.K
+        return dataclasses.replace(self, K=K, sizes=sizes)
 
     def moved(self, twists: Any) -> "Cameras":
         """The cameras after a rigid motion of each in its own frame, for refining poses.

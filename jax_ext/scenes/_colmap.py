@@ -1,5 +1,6 @@
 """Reads a COLMAP folder: finds its model, photographs and masks, and interprets its cameras."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -46,11 +47,14 @@ def _suffix(model: Path) -> str | None:
 def read(models: list[Path], images: Path | None, notes: list[str]) -> Capture:
     model, suffix = _largest(models, notes)
     cameras_file, images_file = model / f"cameras{suffix}", model / f"images{suffix}"
-    cameras, poses, points, colors = FORMATS[suffix].read(model)
+    cameras, poses, points, colors, doubts = FORMATS[suffix].read(model)
+    notes += doubts
     if not poses:
         raise BadScene(f"{images_file}: holds no image")
     poses = sorted(poses, key=lambda pose: pose.name)
     names = [pose.name.replace("\\", "/") for pose in poses]
+    if twice := [a for a, b in itertools.pairwise(names) if a == b]:
+        raise BadScene(f"{images_file}: lists {twice[0]} twice")
     folder, files = _locate(images_file, names, images, notes)
     masks = _masks(folder, names, notes)
 

@@ -25,3 +25,4 @@ class Model(NamedTuple):
     poses: list[Pose]
     points: np.ndarray  # [P, 3]
     colors: np.ndarray  # [P, 3], from 0 to 255
+    notes: tuple[str, ...] = ()  # to warn of

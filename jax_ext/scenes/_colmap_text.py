@@ -23,10 +23,13 @@ def read(folder: Path) -> Model:
     listed = _records(file, _camera, "CAMERA_ID MODEL WIDTH HEIGHT PARAMS[]")
     if len(cameras := dict(listed)) < len(listed):
         raise BadScene(f"{file}: two cameras have the same id")
+    # A cut within the last number leaves a line that parses, and a wrong lens.
+    text, doubt = file.read_bytes(), f"{file}: has no final line break, so it may be truncated"
+    notes = (doubt,) if text.startswith(b"# Camera list") and not text[-1:].isspace() else ()
     poses, file = _poses(folder / "images.txt"), folder / "points3D.txt"
     layout = "POINT3D_ID X Y Z R G B ERROR TRACK[]"
     points = np.array(_records(file, _point, layout) if file.exists() else []).reshape(-1, 6)
-    return Model(cameras, poses, points[:, :3], points[:, 3:])
+    return Model(cameras, poses, points[:, :3], points[:, 3:], notes)
 
 
 def count_images(file: Path) -> int:

@@ -7,6 +7,7 @@ the stored pixels; it only tells which way is up.
 import contextlib
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +37,10 @@ def find(path: Path) -> Path | None:
     """The image at `path`, whose extension may have been left out or changed since."""
     stems = [str(path)] + ([str(path.with_suffix(""))] if path.suffix in EXTENSIONS else [])
     candidates = [str(path)] + [stem + extension for stem in stems for extension in EXTENSIONS]
+    if not path.as_posix().isascii():  # macOS and other systems spell accents differently
+        base = next(parent for parent in path.absolute().parents if os.path.isdir(parent))
+        respell = lambda form, file: unicodedata.normalize(form, os.path.relpath(file, base))
+        candidates += [str(base / respell(f, c)) for f in ("NFC", "NFD") for c in candidates]
     return next((Path(file) for file in candidates if os.path.isfile(file)), None)
 
 

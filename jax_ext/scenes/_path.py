@@ -86,7 +86,7 @@ def _route(features: np.ndarray) -> tuple[list[int], bool]:
     legs = costs[orders, np.roll(orders, -1, 1)]  # the last leg leads back to the start
     loop, line = legs.sum(1), legs[:, :-1].sum(1)
     # To close a walk would double it, while a ring needs only one more leg.
-    closed = bool(loop.min() < 1.5 * line.min())
+    closed = bool(loop.min() < 1.45 * line.min())
     stops = orders[(loop if closed else line).argmin()].tolist()
     route = stops[:1]
     for stop in stops[1:] + (stops[:1] if closed else []):

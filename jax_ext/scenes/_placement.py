@@ -83,12 +83,19 @@ def _surroundings(
     if len(points) >= MIN_POINTS:
         seen = np.percentile(points, [SURROUNDINGS_TRIM, 100 - SURROUNDINGS_TRIM], axis=0)
     else:
-        # Poses do not tell depth, so this is a guess. What is seen from a walk is nearer than the
-        # walk is long, while a room is several times wider than a huddle of cameras inside it.
-        spreads = np.linalg.svd(eyes - eyes.mean(0), compute_uv=False) / np.sqrt(len(eyes))
-        seen = eyes + forwards * max(2 * spreads[0], 6 * np.linalg.norm(spreads[1:]))
+        seen = eyes + forwards * _reach(forwards, eyes) * np.linalg.norm(eyes.std(0))
     centre, half = _cube(np.vstack([eyes, seen]))
     return centre, MARGIN * half
+
+
+def _reach(forwards: np.ndarray, eyes: np.ndarray) -> float:
+    """A guess at how far off the surroundings are, in standard deviations of the cameras."""
+    steps = np.diff(eyes, axis=0)
+    if abs((steps * forwards[1:]).sum()) > 0.6 * np.linalg.norm(steps, axis=1).sum():
+        return 1  # a walk, which passes close to what it sees
+    if np.linalg.norm(forwards.mean(0)) > 0.5:
+        return 4  # cameras that all face one way
+    return 7  # cameras that look all round from the middle of a room
 
 
 def _cube(points: np.ndarray) -> tuple[np.ndarray, float]:

@@ -19,7 +19,7 @@ DISTORTION_PARAMS = ("k1", "k2", "k3", "k4", "p1", "p2")  # nerfstudio's order, 
 # Instant-NGP's other lenses. Its "latlong" is what everyone else calls equirectangular.
 REFUSED = {
     "orthographic": "an orthographic camera",
-    "ftheta_p0": "an f-theta lens",
+    "ftheta_p1": "an f-theta lens",
     "equirectangular": "Instant-NGP's equal-area panorama (for longitude and latitude, use "
     '"camera_model": "EQUIRECTANGULAR")',
 }
@@ -76,11 +76,14 @@ def _locate(
     """Each name's image. With none there, a folder such as images_4 stands in for images."""
     below = [name.partition("/")[2] or name for name in names]
     found = [_images.find((images or path.parent) / name) for name in names]
-    for folder in [images] if images else _images.reduced(path.parent / names[0].split("/")[0]):
-        if not any(found):
-            found = [_images.find(folder / name) for name in below]
-            if any(found) and not images:
+    if any(found) or not (usual := names[0].partition("/")[0]):
+        return found
+    for folder in [images] if images else _images.reduced(path.parent / usual):
+        found = [_images.find(folder / name) for name in below]
+        if any(found):
+            if not images:
                 notes.append(f"{path}: using the smaller images in {folder}")
+            break
     return found
 
 
@@ -193,11 +196,11 @@ def _number(
 
 def _lens(keys: dict[str, Any], size: tuple[int, int]) -> Lens:
     for key, meaning in REFUSED.items():
-        if keys.get(key, False) is not False and (keys[key] or key == "ftheta_p0"):
+        if keys.get(key):
             raise ValueError(f'"{key}" is not supported: it stands for {meaning}')
     model = str(keys.get("camera_model", "OPENCV"))
     if model not in PARAMETERS:
-        raise ValueError(f'"camera_model" is {model}, but must be one of {", ".join(PARAMETERS)}')
+        raise ValueError(f'"camera_model" is {model!r}, not one of {", ".join(PARAMETERS)}')
     if model == "EQUIRECTANGULAR" or keys.get("latlong"):
         return Lens.equirectangular(size)
     fisheye = model in FISHEYES or bool(keys.get("is_fisheye"))
