@@ -3,7 +3,7 @@
 `jax_ext.nnx` needs Flax, so import it by name.
 """
 
-from jax_ext import bev, pixels, rays, scatter, sparse
+from jax_ext import bev, fields, pixels, rays, scatter, sparse
 from jax_ext._core.extension import default_implementation, export_checks, has_kernels
 
 __version__ = "0.1.0"
@@ -12,6 +12,7 @@ __all__ = [
     "bev",
     "default_implementation",
     "export_checks",
+    "fields",
     "has_kernels",
     "pixels",
     "rays",

@@ -70,3 +70,12 @@ def assert_paths_agree(fn, draw, tolerance=TOLERANCE["float32"], floor=0.0):
 def cuda_text(fn, *args):
     """The StableHLO of `fn` lowered for CUDA, which needs no GPU."""
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def start(seed):
+    """The generator and the dtype of a random test."""
+    return np.random.default_rng(seed), FLOATS[(seed + 2) % len(FLOATS)]
+
+
+def cast(dtype, *arrays):
+    return [x.astype(jnp.dtype(dtype)) for x in arrays]

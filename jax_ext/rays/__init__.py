@@ -1,9 +1,9 @@
 """Radiance fields: marching, encoding, compositing and losses along dense or packed rays."""
 
+from jax_ext.fields import hash_encode
 from jax_ext.rays._accumulate import accumulate
 from jax_ext.rays._box import intersect_box
 from jax_ext.rays._distortion import distortion_loss
-from jax_ext.rays._hash import hash_encode
 from jax_ext.rays._importance import importance_sample
 from jax_ext.rays._interlevel import interlevel_loss
 from jax_ext.rays._march import march

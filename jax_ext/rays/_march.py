@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_ext import scatter
 from jax_ext._core import checks, workspace
 from jax_ext._core.checks import Implementation, OnOverflow
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
@@ -101,6 +102,27 @@ def _course(
     ), steps > max_steps
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _on_rays(
+    deterministic: bool, implementation: Implementation, rays: Array, found: Arrays
+) -> tuple[Array, Array]:
+    """The samples' positions and directions as marched, with derivatives by `rays` `[R, 2, 3]`."""
+    return found["positions"], found["sample_directions"]
+
+
+@_on_rays.defjvp
+def _on_rays_jvp(
+    deterministic: bool, implementation: Implementation, primals: Any, tangents: Any
+) -> tuple[Any, Any]:
+    found = primals[1]
+    moved = scatter.gather(
+        tangents[0], found["ray_ids"], deterministic=deterministic, implementation=implementation
+    )
+    shift, turn = jnp.unstack(moved, axis=1)
+    changes = shift + found["ts"][:, None] * turn, turn
+    return _on_rays(deterministic, implementation, *primals), changes
+
+
 def march(
     origins: ArrayLike,
     directions: ArrayLike,
@@ -113,7 +135,9 @@ def march(
     cone_angle: ArrayLike = 0.0,
     max_steps: int = 65536,
     key: Array | None = None,
+    differentiable: bool = False,
     on_overflow: OnOverflow = "warn",
+    deterministic: bool = False,
     implementation: Implementation = None,
 ) -> Samples:
     """The steps of rays `origin + t * direction` whose midpoints lie in occupied cells.
@@ -124,16 +148,24 @@ def march(
     A ray whose direction is zero, or that holds NaN or inf, has no samples.
 
     Samples are packed in ray order, the same on every run. They are float32, or float64 for
-    float64 rays, and carry no gradient.
+    float64 rays.
 
     Args:
       origins, directions: `[R, 3]`. Directions are not normalised: `t` is in their units.
+      grid: which cells are occupied.
+      step_size: the width of a step, in units of `t`.
       capacity: static; the length of the buffers. Overflow cuts the last rays.
       near, far: single numbers or `[R]`.
+      cone_angle: above 0, steps widen with distance.
       max_steps: static; the most steps of one ray, empty ones included, up to 2**23. A ray that
         it cuts is not `complete`.
       key: shifts each ray's steps by one random share of its first step.
+      differentiable: whether the samples' `positions` and `directions` carry gradients to `origins`
+        and `directions`, as refining camera poses needs. A sample then moves with its ray at a
+        fixed `t`, so `ts` and `deltas` remain constants. Padding passes no gradient.
       on_overflow: "warn" warns outside `jit` and is an error under `checkify`; or "ignore".
+      deterministic: makes the kernels give the same bits for those gradients on every run.
+      implementation: "cuda", "jnp", or None for the best that the platform has.
 
     >>> grid = OccupancyGrid.from_mask(np.array([[[True, False, True]]]), 0, 3)
     >>> samples = march([[1.0, 1, -1]], [[0.0, 0, 1]], grid, step_size=0.5, capacity=5)
@@ -166,13 +198,18 @@ def march(
     mask = jnp.reshape(grid.mask, (grid.levels, *grid.resolution))
     found = _march(course | dict(mask=mask), capacity=capacity, implementation=implementation)
     checks.overflow(op, "samples", found["dropped"], capacity, on_overflow)
+    points = found["positions"], found["sample_directions"]
+    deterministic = checks.static_bool(op, "deterministic", deterministic)
+    if checks.static_bool(op, "differentiable", differentiable):
+        rays = jnp.stack([origins, directions], 1).astype(dtype)
+        points = _on_rays(deterministic, implementation, rays, found)
     return Samples(
         ts=found["ts"],
         deltas=found["deltas"],
         ray_ids=found["ray_ids"],
         valid=found["valid"],
-        positions=found["positions"],
-        directions=found["sample_directions"],
+        positions=points[0],
+        directions=points[1],
         packing=Packing(found["starts"], found["counts"]),
         complete=found["fits"] & ~cut,
         dropped=found["dropped"],

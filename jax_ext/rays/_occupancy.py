@@ -16,6 +16,7 @@ from jax_ext.rays._box import corner
 
 MOST_LEVELS = 32
 _UNSEEN = -1.0  # the estimate of a cell that no update has visited
+_EXCLUDED = -2.0  # and that of one that no update may occupy
 
 
 def scalar(op: str, name: str, value: Any, *, zero_allowed: bool = False) -> Array:
@@ -40,8 +41,8 @@ class OccupancyGrid:
 
     Attributes:
       mask: bool `[levels, X, Y, Z]`, or `[X, Y, Z]` if `from_mask` was given that.
-      estimates: float32, like `mask`: the running `density * step_size` of each cell, and -1 until
-        `update` first visits it.
+      estimates: float32, like `mask`: the running `density * step_size` of each cell. It is -1
+        until `update` first visits the cell, and -2 once `exclude` has ruled it out.
       lower, upper: `[3]`, the corners of level 0.
 
     >>> grid = OccupancyGrid.create(-1, 1, resolution=4)
@@ -107,6 +108,33 @@ class OccupancyGrid:
         """`(X, Y, Z)`."""
         return self.mask.shape[-3:]
 
+    def cell_centers(self) -> Array:
+        """The world position of the middle of each cell: `[*mask.shape, 3]`."""
+        cells = jnp.arange(self.mask.size, dtype=np.int32)
+        return self._points(cells, 0.5).reshape(*self.mask.shape, 3)
+
+    def exclude(self, cells: ArrayLike) -> "OccupancyGrid":
+        """A new grid in which the given cells are empty for good: no `update` occupies them.
+
+        Use it for space that no camera sees, where nothing trains the density down.
+
+        Args:
+          cells: bool, shaped like `mask`; true for each cell to exclude. Cells that were excluded
+            before stay so.
+
+        >>> grid = OccupancyGrid.create(0, 4, resolution=(4, 1, 1))
+        >>> grid = grid.exclude(grid.cell_centers()[..., 0] > 3)
+        >>> print(grid.update(jax.random.key(0), lambda x: x[:, 0] + 1, step_size=1).mask.ravel())
+        [ True  True  True False]
+        """
+        op = "OccupancyGrid.exclude"
+        cells = checks.array(op, "cells", cells)
+        if cells.dtype != bool:
+            raise TypeError(f"{op}: cells has dtype {cells.dtype}, but must be bool")
+        checks.shape(op, "cells", cells, self.mask.shape, "like mask")
+        estimates = jnp.where(cells, _EXCLUDED, self.estimates)
+        return dataclasses.replace(self, mask=self.mask & ~cells, estimates=estimates)
+
     def update(
         self,
         key: Array,
@@ -120,11 +148,17 @@ class OccupancyGrid:
         """A new grid, after one look at the density at a random point of each cell.
 
         A visited cell's estimate becomes `max(decay * old, density * step_size)`, with a NaN
-        density taken as 0. A cell is occupied above `min(threshold, mean estimate)`. One that no
-        update has visited yet stays as it was. No gradient flows through this.
+        density taken as 0. A cell is occupied above `min(threshold, mean estimate)`. The cells
+        with the largest estimate always are, so a uniform density, even 0, empties no cell and
+        training can go on. A cell that is excluded, or that no update has visited yet, stays as it
+        was. No gradient flows through this.
 
         Args:
+          key: draws the cells and the points.
           density_fn: from world positions `[M, 3]` to densities `[M]`; called once.
+          step_size: that of `march`.
+          threshold: the `density * step_size` above which a cell is always occupied.
+          decay: the share of its old estimate that a visited cell keeps.
           fraction: static; the share of the cells to visit, which are drawn anew for each key.
         """
         op = "OccupancyGrid.update"
@@ -138,31 +172,30 @@ class OccupancyGrid:
         estimates, count = self.estimates.ravel(), math.ceil(fraction * self.mask.size)
         everywhere = count == estimates.size
         cells = jnp.arange(count) if everywhere else _distinct(cell_key, count, estimates.size)
-        density = checks.array(
-            op, "density_fn's result", density_fn(self._points(point_key, cells))
-        )
+        points = self._points(cells, jax.random.uniform(point_key, (count, 3), self.lower.dtype))
+        density = checks.array(op, "density_fn's result", density_fn(points))
         if density.shape != (count, 1):
             checks.shape(op, "density_fn's result", density, [count], "(one for each position)")
         found = jnp.nan_to_num((density.ravel().astype(np.float32) * step_size).astype(np.float32))
         old = estimates if everywhere else estimates[cells]
         new = jnp.maximum(decay * old, found).clip(0).astype(np.float32)
+        new = jnp.where(old == _EXCLUDED, old, new)
         estimates = new if everywhere else estimates.at[cells].set(new, unique_indices=True)
 
         estimates = jax.lax.stop_gradient(estimates).reshape(self.mask.shape)
         seen = estimates >= 0
-        mask = jnp.where(
-            seen, estimates > jnp.minimum(threshold, estimates.mean(where=seen)), self.mask
-        )
+        dense = estimates > jnp.minimum(threshold, estimates.mean(where=seen))
+        mask = jnp.where(seen, dense | (estimates == estimates.max()), self.mask)
         return dataclasses.replace(self, mask=mask, estimates=estimates)
 
-    def _points(self, key: Array, cells: Array) -> Array:
-        """A random world position in each of the numbered cells."""
+    def _points(self, cells: Array, within: ArrayLike) -> Array:
+        """The world positions that lie `within`, from 0 to 1, each of the numbered cells."""
         level, *index = jnp.unravel_index(cells, (self.levels, *self.resolution))
         dtype = self.lower.dtype
-        within = jax.random.uniform(key, (len(cells), 3), dtype)
-        unit = (jnp.stack(index, -1) + within) / np.array(self.resolution, dtype) - 0.5
+        unit = (jnp.stack(index, -1).astype(dtype) + within) / np.array([self.resolution], dtype)
         scale = jnp.asarray(2.0 ** np.arange(self.levels), dtype)[level, None]
-        return (self.lower + self.upper) / 2 + unit * scale * (self.upper - self.lower)
+        lower, upper = self.lower[None], self.upper[None]
+        return (lower + upper) / 2 + (unit - 0.5) * scale * (upper - lower)
 
 
 def _check_cells(op: str, shape: Sequence[int]) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-MODULES = ("rays", "scatter", "bev", "sparse", "pixels")
+MODULES = ("rays", "fields", "scatter", "bev", "sparse", "pixels")
 REFERENCE = Path(__file__).parents[2] / "docs" / "reference.md"
 
 

@@ -2,6 +2,7 @@ import numpy as np
 
 from jax_ext.rays import Packing
 from tests.conformance.entry import Entry
+from tests.rays import sampling_entries
 from tests.rays.ops import OPS, samples_for, scattered_runs
 
 SIZE = 15
@@ -84,4 +85,5 @@ ENTRIES = [
     packed("accumulate", "accumulate", shared=["features"]),
     dense("cumsum", "cumsum"),
     packed("cumprod", "cumprod", shared=["info"]),
+    *sampling_entries.ENTRIES,
 ]

@@ -1,4 +1,4 @@
-"""The radiance-field ops in obvious float64 NumPy, one ray or point at a time."""
+"""Marching and proposal sampling in obvious float64 NumPy, one ray at a time."""
 
 import itertools
 
@@ -96,38 +96,6 @@ def compact(samples, keep, capacity):
     ]
     spare = (fields[3][0], fields[4][0]) if len(keep) else (np.ones(3), np.ones(3))
     return _pack(rows, len(samples["counts"]), capacity, spare, samples["complete"])
-
-
-def hash_corners(shape, positions, resolutions):
-    """Yields (level, rows [N], weights [N]) for each corner at each level."""
-    dimensions, size = positions.shape[-1], shape[1]
-    points = np.float64(positions).reshape(-1, dimensions)
-    known = ~np.isnan(points).any(1)
-    for level, resolution in enumerate(resolutions):
-        scaled = np.nan_to_num(points).clip(0, 1) * resolution
-        for corner in itertools.product((0, 1), repeat=dimensions):
-            vertex = np.floor(scaled).clip(0, resolution - 1).astype(np.int64) + corner
-            if (resolution + 1) ** dimensions <= size:
-                rows = vertex @ (resolution + 1) ** np.arange(dimensions)
-            else:
-                products = vertex * [1, 2654435761, 805459861][:dimensions] % 2**32
-                rows = np.bitwise_xor.reduce(products, 1) % size
-            yield level, rows, known * (1 - np.abs(scaled - vertex)).prod(1)
-
-
-def hash_encode(table, positions, resolutions):
-    levels, _, features = table.shape
-    encoded = np.zeros((positions.size // positions.shape[-1], levels, features))
-    for level, rows, weights in hash_corners(table.shape, positions, resolutions):
-        encoded[:, level] += weights[:, None] * np.float64(table[level, rows])
-    return encoded.reshape(*positions.shape[:-1], levels * features)
-
-
-def hash_table_gradient(shape, positions, resolutions, cotangent):
-    gradient, cotangent = np.zeros(shape), np.float64(cotangent).reshape(-1, shape[0], shape[2])
-    for level, rows, weights in hash_corners(shape, positions, resolutions):
-        np.add.at(gradient[level], rows, weights[:, None] * cotangent[:, level])
-    return gradient
 
 
 def importance_sample(edges, weights, num_samples, offset=0.5):

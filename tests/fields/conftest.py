@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jax_ext.rays import _hash
+from jax_ext.fields import _hash
 
 
 @pytest.fixture

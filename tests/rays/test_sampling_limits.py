@@ -1,4 +1,4 @@
-"""Every kernel on ragged sizes and hostile values, and on buffers past 2**31 elements."""
+"""Sampling kernels on ragged sizes and hostile values, and on buffers past 2**31 elements."""
 
 import functools
 
@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jax_ext import rays
-from tests.ngp import oracles
-from tests.ngp.cases import blobs, exact_rays, fields, histogram
+from tests.rays import sampling_oracles as oracles
+from tests.rays.sampling_cases import blobs, exact_rays, fields, histogram
 from tests.support import assert_close
 
 pytestmark = pytest.mark.gpu
@@ -37,36 +37,6 @@ def test_hostile_march(depth, capacity, cone_angle):
 
 
 @pytest.mark.hostile
-@pytest.mark.parametrize(
-    ("dimensions", "features", "strategy"),
-    [(3, 4, "given"), (2, 3, "fixed point"), (3, 2, "sorted"), (2, 1, "sorted")],
-)
-def test_hostile_hash_encode(dimensions, features, strategy, sorting):
-    rng = np.random.default_rng(0)
-    sorting(strategy == "sorted")
-    resolutions, deterministic = (1, 2, 13, 4001, 2**24), strategy == "fixed point"
-    table = np.float32(rng.normal(size=(5, 2749, features)))
-    positions = rng.random((1259, dimensions), np.float32)
-    positions[600:] /= 5000  # a crowd, whose corners overflow a block's cache
-    positions[:5, 1], positions[5], positions[6] = ODD, 0, 1
-
-    @jax.jit
-    def run(table, positions):
-        options = dict(deterministic=deterministic, implementation="cuda")
-        encode = functools.partial(rays.hash_encode, resolutions=resolutions, **options)
-        encoded, pull = jax.vjp(encode, table, positions)
-        second = jax.grad(lambda t: jax.grad(lambda p: encode(t, p).sum())(positions).sum())(table)
-        return encoded, *pull(encoded), second
-
-    encoded, gradient, *derivatives = jax.device_get(run(table, positions))
-    assert_close(encoded, oracles.hash_encode(table, positions, resolutions))
-    assert_close(
-        gradient, oracles.hash_table_gradient(table.shape, positions, resolutions, encoded)
-    )
-    assert all(np.isfinite(x).all() for x in derivatives)
-
-
-@pytest.mark.hostile
 @pytest.mark.parametrize("bins", [33, 1025])
 def test_hostile_proposals(bins):
     rng = np.random.default_rng(0)
@@ -84,21 +54,6 @@ def test_hostile_proposals(bins):
     assert_close(edges, oracles.importance_sample(*sound[:2], 67))
     assert_close(loss, oracles.interlevel_loss(*sound), floor=0.1)
     assert (gradient <= 0).all()
-
-
-@pytest.mark.large
-def test_an_encoding_past_2_to_the_31_elements():
-    count, resolutions = 2**26 + 3, (1, 7, 30, 90)
-    table = jax.random.normal(jax.random.key(0), (4, 4096, 8))
-    positions = jax.random.uniform(jax.random.key(1), (count, 3))
-    encode = functools.partial(rays.hash_encode, resolutions=resolutions, implementation="cuda")
-    table_there, last = np.asarray(table), np.asarray(positions[-5:])
-    found = jax.jit(lambda *x: encode(*x)[-5:])(table, positions)
-    assert_close(found, oracles.hash_encode(table_there, last, resolutions))
-    gradient = jax.jit(jax.grad(lambda *x: encode(*x)[-5:].sum()))(table, positions)
-    assert_close(
-        gradient, oracles.hash_table_gradient(table.shape, last, resolutions, np.ones((5, 32)))
-    )
 
 
 @pytest.mark.large

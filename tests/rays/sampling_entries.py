@@ -1,4 +1,4 @@
-"""The radiance-field ops in the conformance suite."""
+"""Marching and proposal sampling in the conformance suite."""
 
 import functools
 
@@ -7,8 +7,8 @@ import numpy as np
 
 from jax_ext import rays
 from tests.conformance.entry import Entry
-from tests.ngp import oracles
-from tests.ngp.cases import exact_rays, fields, histogram
+from tests.rays import sampling_oracles as oracles
+from tests.rays.sampling_cases import exact_rays, fields, histogram
 
 MARCH = dict(step_size=0.25, capacity=40)
 
@@ -63,29 +63,6 @@ def compact(ts, points, ids, counts, keep, implementation):
 def compact_oracle(ts, points, ids, counts, keep):
     samples = to_compact(ts, points, ids, counts) | dict(counts=counts)
     return without_padding(oracles.compact(samples, keep, 6), np)
-
-
-def hash_entry(name, table_shape, points_shape, resolutions, dtypes, **options):
-    return Entry(
-        name,
-        lambda rng: dict(
-            table=rng.normal(size=table_shape), positions=rng.uniform(-0.1, 1.1, points_shape)
-        ),
-        functools.partial(rays.hash_encode, resolutions=resolutions, **options),
-        functools.partial(oracles.hash_encode, resolutions=resolutions),
-        ["hash_encode", "hash_spread"],
-        wrt=["table", "positions"],
-        shared=["table"],
-        geometry=["positions"],
-        dtypes=dtypes,
-        empty=[lambda x: dict(positions=x["positions"][:0])],
-        errors=[
-            (lambda x: dict(table=x["table"][0]), ValueError, "hash_encode: table has shape"),
-            (lambda x: dict(table=x["table"][:1]), ValueError, "resolutions has 2 entries"),
-            (lambda x: dict(positions=x["positions"][..., :1]), ValueError, "positions has shape"),
-            (lambda x: dict(table=x["table"].astype(int)), TypeError, "table has dtype"),
-        ],
-    )
 
 
 def interlevel_inputs(rng):
@@ -156,15 +133,6 @@ ENTRIES = [
             (lambda x: dict(keep=x["keep"][1:]), ValueError, "compact: keep has shape"),
             (lambda x: dict(keep=x["ts"]), TypeError, "compact: keep has dtype"),
         ],
-    ),
-    hash_entry("hash_encode", (2, 32, 2), (5, 3), (2, 7), Entry.dtypes),
-    hash_entry(
-        "hash_encode_2d_deterministic",
-        (2, 19, 3),
-        (2, 3, 2),
-        (3, 9),
-        ["float32", "float64"],
-        deterministic=True,
     ),
     Entry(
         "importance_sample",

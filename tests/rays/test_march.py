@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from jax.experimental import checkify
 
 from jax_ext import rays
-from tests.ngp import oracles
-from tests.ngp.cases import blobs, exact_rays, fields
+from tests.rays import sampling_oracles as oracles
+from tests.rays.sampling_cases import blobs, exact_rays, fields
 from tests.support import assert_close, both_paths, cuda_text, needs_kernels
 
 CAPACITY = 2048
@@ -177,6 +177,36 @@ def test_overflow_is_an_error_under_checkify():
 def test_bad_options_are_named(options, exception, pattern):
     with pytest.raises(exception, match=f"march: {pattern}"):
         jax.eval_shape(lambda: three_rays(**dict(capacity=8) | options))
+
+
+@both_paths
+@pytest.mark.parametrize("capacity", [20, 300])
+def test_samples_carry_gradients_to_their_rays(capacity, implementation):
+    rng = np.random.default_rng(0)
+    origins, directions = map(np.float32, exact_rays(rng, 9))
+    origins[4] = np.nan
+    grid = rays.OccupancyGrid.create(-2, 2, 2)
+    options = dict(step_size=0.5, far=9, capacity=capacity, implementation=implementation)
+    plain = jax.jit(lambda *x: rays.march(*x, grid, **options))(origins, directions)
+    valid, ts = np.asarray(plain.valid), np.asarray(plain.ts)
+    cotangents = np.where(valid[:, None], rng.normal(size=(2, capacity, 3)), np.nan)
+
+    @jax.jit
+    def pulled(*ends):
+        def points(*ends):
+            found = rays.march(*ends, grid, differentiable=True, **options)
+            return jnp.stack([found.positions, found.directions])
+
+        found, pull = jax.vjp(points, *ends)
+        return found, pull(np.float32(cotangents))
+
+    owned = np.arange(9)[:, None] == np.asarray(plain.ray_ids)[valid]
+    by_position, by_direction = cotangents[:, valid]
+    expected = owned @ by_position, owned @ (ts[valid, None] * by_position + by_direction)
+    found, gradients = pulled(origins, directions)
+    assert valid.sum() >= 20
+    assert_close(found, np.stack([plain.positions, plain.directions]))
+    assert_close(gradients, expected)
 
 
 def test_march_stops_gradients():

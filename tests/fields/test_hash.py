@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jax_ext import rays
-from tests.ngp import oracles
+from jax_ext import fields, rays
+from tests.fields import oracles
 from tests.support import (
     TOLERANCE,
     assert_close,
@@ -26,7 +26,7 @@ RESOLUTIONS = (3, 4, 61, 3000)  # with 64 rows, the first is dense with no row t
 
 @functools.partial(jax.jit, static_argnames=["implementation", "deterministic"])
 def with_gradients(table, positions, cotangent, **options):
-    encode = functools.partial(rays.hash_encode, resolutions=RESOLUTIONS, **options)
+    encode = functools.partial(fields.hash_encode, resolutions=RESOLUTIONS, **options)
     encoded, pull = jax.vjp(encode, table, positions)
     return encoded, *pull(cotangent)
 
@@ -65,7 +65,7 @@ def test_positions_on_the_faces_beyond_them_and_nan(implementation):
 @every_path
 def test_a_half_table_sums_its_gradient_in_float32(implementation):
     table, positions = jnp.zeros((1, 8, 2), jnp.bfloat16), jnp.zeros((4096, 3))
-    total = lambda table: rays.hash_encode(
+    total = lambda table: fields.hash_encode(
         table, positions, [1], implementation=implementation
     ).sum()
     gradient = jax.jit(jax.grad(total))(table)
@@ -102,7 +102,7 @@ def test_deterministic_gradients_have_the_same_bits_on_every_run():
 @both_paths
 def test_an_eikonal_loss_of_vmapped_normals(implementation):
     def eikonal(table, positions, implementation):
-        encode = lambda p: rays.hash_encode(table, p, (2, 5), implementation=implementation)
+        encode = lambda p: fields.hash_encode(table, p, (2, 5), implementation=implementation)
         normals = jax.vmap(jax.grad(lambda p: jnp.tanh(encode(p)).sum()))(positions)
         return ((jnp.linalg.norm(normals, axis=1) - 1) ** 2).mean()
 
@@ -120,7 +120,7 @@ def test_an_eikonal_loss_of_vmapped_normals(implementation):
 @both_paths
 def test_the_fourth_derivative_of_a_trilinear_cell_is_zero(implementation):
     table = jnp.zeros((1, 8, 1)).at[0, 7].set(1)  # x * y * z
-    fn = lambda t: rays.hash_encode(table, jnp.full(3, t), [1], implementation=implementation)[0]
+    fn = lambda t: fields.hash_encode(table, jnp.full(3, t), [1], implementation=implementation)[0]
     for _ in range(3):
         fn = jax.jacfwd(fn)
     assert jax.jit(jax.value_and_grad(fn))(0.5) == (6, 0)
@@ -129,7 +129,7 @@ def test_the_fourth_derivative_of_a_trilinear_cell_is_zero(implementation):
 @needs_kernels
 def test_vmap_over_rays_copies_neither_the_table_nor_its_gradient():
     def loss(table, positions):
-        encode = lambda ray: rays.hash_encode(table, ray, (4, 9), implementation="cuda")
+        encode = lambda ray: fields.hash_encode(table, ray, (4, 9), implementation="cuda")
         return jax.vmap(encode)(positions).sum()
 
     text = cuda_text(
@@ -149,7 +149,7 @@ def test_vmap_over_rays_copies_neither_the_table_nor_its_gradient():
 )
 def test_bad_resolutions_are_named(resolutions, exception, pattern):
     with pytest.raises(exception, match=pattern):
-        rays.hash_encode(np.ones((1, 8, 2)), np.ones(3), resolutions)
+        fields.hash_encode(np.ones((1, 8, 2)), np.ones(3), resolutions)
 
 
 @pytest.mark.gpu
@@ -160,3 +160,7 @@ def test_a_batch_of_tables_with_enough_points_to_sort():
     found = jax.vmap(functools.partial(with_gradients, implementation="cuda"))(*args)
     for k in range(2):
         assert_close([x[k] for x in found[:2]], expected(*(x[k] for x in args)))
+
+
+def test_rays_has_the_same_function():
+    assert rays.hash_encode is fields.hash_encode

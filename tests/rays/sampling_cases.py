@@ -1,4 +1,4 @@
-"""Inputs that the tests of this family share."""
+"""Inputs that the tests of marching and proposal sampling share."""
 
 import numpy as np
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jax_ext import rays
-from tests.ngp import oracles
-from tests.ngp.cases import histogram
+from tests.rays import sampling_oracles as oracles
+from tests.rays.sampling_cases import histogram
 from tests.support import assert_close, both_paths
 
 sample = jax.jit(rays.importance_sample, static_argnames=["num_samples", "implementation"])

@@ -63,10 +63,39 @@ def test_each_cell_of_each_level_is_probed_within_itself():
 
 def test_a_fraction_visits_cells_evenly_and_leaves_the_rest():
     keys = jax.random.split(KEY, 400)
-    grids = jax.vmap(lambda key: update(four_cells(), np.zeros(4), key, fraction=0.75))(keys)
-    left = np.asarray(grids.mask).reshape(400, 4)
+    grids = jax.vmap(lambda key: update(four_cells(), np.arange(4) / 1e3, key, fraction=0.75))(keys)
+    left = np.asarray(grids.estimates < 0).reshape(400, 4)
+    assert np.asarray(grids.mask).reshape(400, 4)[left].all()
     assert (left.sum(1) == 1).all()
     np.testing.assert_allclose(left.mean(0), 0.25, atol=0.08)
+
+
+@pytest.mark.parametrize("fraction", [1.0, 0.3])
+@pytest.mark.parametrize("density", [0.0, 0.5, 0.7, 1e-20, np.nan])
+def test_a_uniform_density_empties_no_cell(density, fraction):
+    grid = OccupancyGrid.create(-1, 1, (11, 12, 13))
+    for key in jax.random.split(KEY):
+        uniform = lambda points: jnp.full(len(points), density)
+        grid = grid.update(key, uniform, step_size=2**-7, fraction=fraction)
+        assert grid.mask.all()
+
+
+@pytest.mark.parametrize("fraction", [1.0, 0.75])
+@pytest.mark.parametrize("density", [0.0, 9.0, np.inf])
+def test_excluded_cells_never_come_back(density, fraction):
+    grid = four_cells()
+    x = grid.cell_centers()[..., 0]
+    assert x.ravel().tolist() == [0.5, 1.5, 2.5, 3.5]
+    grid = grid.exclude(x < 1).exclude(x > 3)
+    for key in jax.random.split(KEY, 3):
+        grid = update(grid, np.full(4, density), key, fraction=fraction)
+        assert grid.mask.ravel().tolist() == [False, True, True, False]
+
+
+def test_excluded_cells_do_not_count_towards_the_mean():
+    grid = four_cells().exclude(np.arange(4).reshape(1, 4, 1, 1) == 3)
+    grid = update(grid, np.float32([1, 4, 5, 1e6]) * 1e-4)
+    assert grid.mask.ravel().tolist() == [False, True, True, False]
 
 
 def test_update_stops_gradients():
@@ -85,6 +114,7 @@ def test_update_stops_gradients():
         (lambda: OccupancyGrid.create(0, 1, 2, levels=0), "levels is 0"),
         (lambda: OccupancyGrid.create(0, 1, 2048), r"2\*\*31 - 1 cells"),
         (lambda: four_cells().update(KEY, lambda p: p, step_size=1), "density_fn's result has"),
+        (lambda: four_cells().exclude(np.ones(4, bool)), "cells has shape"),
         (lambda: four_cells().update(KEY, None, step_size=1, fraction=0), "fraction is 0"),
     ],
 )

@@ -20,7 +20,7 @@ from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext._core.signature import Signature
-from jax_ext.rays import _hash_reference
+from jax_ext.fields import _hash_reference
 
 _MOST_LEVELS, _BINS = 256, 2**18  # as in cuda/rays/hash_*
 _FEWEST_TO_SORT = 2**17
