@@ -13,11 +13,13 @@ import jax
 from benchmarks.report import Report
 
 SUITES = sorted(path.parent.name for path in Path(__file__).parent.glob("*/suite.py"))
+# The modules that each name runs. "ngp" gathers the parts of Instant-NGP from two families.
+MODULES = {name: [f"{name}.suite"] for name in SUITES} | {"ngp": ["fields.suite", "rays.sampling"]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(MODULES)}; all by default")
     parser.add_argument("--match", default="", help="only workloads that match this pattern")
     parser.add_argument("--contenders", default="", help="only contenders that match this pattern")
     parser.add_argument(
@@ -25,8 +27,8 @@ def main() -> None:
     )
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
-    if unknown := set(args.suites) - set(SUITES):
-        parser.error(f"no suite {', '.join(unknown)}; choose from {', '.join(SUITES)}")
+    if unknown := set(args.suites) - set(MODULES):
+        parser.error(f"no suite {', '.join(unknown)}; choose from {', '.join(MODULES)}")
 
     report = Report(args.match, args.contenders, args.kernels)
     facts = dict(
@@ -36,8 +38,8 @@ def main() -> None:
     )
     print(", ".join(f"{name} {value}" for name, value in facts.items()))
     try:
-        for suite in args.suites or SUITES:
-            importlib.import_module(f"benchmarks.{suite}.suite").run(report)
+        for module in dict.fromkeys(m for suite in args.suites or SUITES for m in MODULES[suite]):
+            importlib.import_module(f"benchmarks.{module}").run(report)
         report.finish()
     finally:
         if args.json:

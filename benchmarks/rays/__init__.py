@@ -1,1 +1,1 @@
-"""Compositing and the distortion loss."""
+"""Compositing, the distortion loss, sampling and a whole training step."""

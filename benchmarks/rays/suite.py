@@ -1,11 +1,11 @@
-"""Value and gradient of `distortion_loss` and `render`, in float32."""
+"""Value and gradient of `distortion_loss` and `render`, in float32; then sampling."""
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 
-from benchmarks.rays import peers, plain_jax, workloads
+from benchmarks.rays import peers, plain_jax, sampling, workloads
 from benchmarks.timing import Jax, Torch, with_grad
 from jax_ext import rays
 
@@ -88,3 +88,4 @@ def run(report):
             packed(report, case)
     if report.wants(*named("dense", ", vmap")):
         dense(report)
+    sampling.run(report)

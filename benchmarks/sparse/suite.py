@@ -28,12 +28,10 @@ class Scan:
         self.coords = (jnp.asarray(coords) + shifts).reshape(-1, 4)
 
     def submanifold_map(self, coords):
-        return sparse.submanifold_map(
-            coords, self.shape, 3, on_overflow="ignore", implementation=self.implementation
-        )
+        return sparse.submanifold_map(coords, self.shape, 3, implementation=self.implementation)
 
     def strided_map(self, coords, capacity):
-        options = dict(capacity=capacity, on_overflow="ignore", implementation=self.implementation)
+        options = dict(capacity=capacity, implementation=self.implementation)
         return sparse.conv_map(coords, self.shape, 3, stride=2, padding=1, **options)
 
     def conv(self, features, weight, kernel_map):
@@ -90,7 +88,8 @@ def _strided_layer(report: Report, scan: Scan, channels: int = 64) -> None:
         name = f"sparse stride 2 and map {scan.cloud} {label}{scan.suffix}"
         if not report.wants(name):
             continue
-        capacity = int(1.1 * (1 + scan.strided_map(scan.coords, 1).dropped))
+        counted = jax.jit(scan.strided_map, static_argnums=1)(scan.coords, 1)
+        capacity = int(1.1 * (1 + counted.dropped))
 
         def layer(x, weight, coords, capacity=capacity):
             return scan.conv(x, weight, scan.strided_map(coords, capacity))

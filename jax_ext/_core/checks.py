@@ -15,6 +15,8 @@ from jax.experimental import checkify
 
 Implementation = Literal["cuda", "jnp"] | None
 OnOverflow = Literal["warn", "ignore"]
+Triple = tuple[int, int, int]
+PerAxis = int | Sequence[int]
 
 INT32_MAX = 2**31 - 1
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
@@ -55,6 +57,18 @@ def static_bool(op: str, name: str, value: Any) -> bool:
         got = "traced" if isinstance(value, jax.core.Tracer) else repr(value)
         raise TypeError(f"{op}: {name} is {got}, but must be a static True or False")
     return bool(value)
+
+
+def triple(op: str, name: str, value: Any, low: int, *, scalar: bool = True) -> Triple:
+    """Three static ints of at least `low`. If `scalar`, one int stands for all three."""
+    values = (
+        list(value) if isinstance(value, tuple | list) or np.ndim(value) else [value] * 3 * scalar
+    )
+    if len(values) != 3:
+        wanted = "an int or three" if scalar else "three ints, (Z, Y, X)"
+        raise ValueError(f"{op}: {name} is {value!r}, but must be {wanted}")
+    z, y, x = (static_int(op, name, v, low) for v in values)
+    return z, y, x
 
 
 def array(op: str, name: str, value: Any) -> Array:

@@ -9,22 +9,21 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import scatter
-from jax_ext._core import checks, sharding, workspace
+from jax_ext._core import checks, runs, segments, sharding, workspace
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel
 from jax_ext.bev._cells import Cells, locate
-from jax_ext.scatter import _plan, _rows, _strategy
 
 
 def _reference(depth: Array, context: Array, ids: Array, size: int, **_: Any) -> Arrays:
     """One depth at a time, so that no more of the product exists than `context` has elements."""
-    rows = _rows.for_sums(context)
-    weights = _rows.for_sums(jnp.where(ids >= 0, depth, 0))
+    rows = segments.for_sums(context)
+    weights = segments.for_sums(jnp.where(ids >= 0, depth, 0))
 
     def add_plane(pooled: Array, plane: tuple[Array, Array]) -> tuple[Array, None]:
         weight, cell = plane
-        return pooled.at[cell].add(weight[..., None] * rows, **_rows.DROP), None
+        return pooled.at[cell].add(weight[..., None] * rows, **segments.DROP), None
 
     empty = sharding.vary_like(jnp.zeros((size, rows.shape[-1]), rows.dtype), rows)
     planes = jnp.moveaxis(weights, 1, 0), jnp.moveaxis(ids, 1, 0)
@@ -38,7 +37,7 @@ def _choose(by_columns: bool, **call: Any) -> str:
 def _forward_bytes(strategy: str, batch: int, ids: Any, context: Any, size: int, **_: Any) -> int:
     row_bytes = context.shape[-1] * checks.accumulator(context.dtype).itemsize
     if strategy != "columns":
-        return _strategy.run_bytes(strategy, batch * ids.size, row_bytes)
+        return runs.run_bytes(strategy, batch * ids.size, row_bytes)
     return workspace.pieces(batch * size * row_bytes) if context.dtype.itemsize == 2 else 0
 
 
@@ -53,7 +52,7 @@ _splat = Differentiable(
         _reference,
         strategy=_choose,
         workspace=_forward_bytes,
-        indexed=_strategy.longest_axis,
+        indexed=segments.longest_axis,
     ),
     wrt=["depth", "context"],
     workspace=_backward_bytes,
@@ -101,7 +100,7 @@ def lift_splat(
     flat = located.collapse_z or located.grid[2] == 1
     by_columns = not checks.static_bool(op, "deterministic", deterministic) and flat
     points = located.points
-    where = _plan.plan_operands(points) if isinstance(points, scatter.Plan) else dict(ids=points)
+    where = segments.plan_operands(points) if isinstance(points, scatter.Plan) else dict(ids=points)
     operands = dict(depth=weights, context=rows) | where
     options: dict[str, Any] = dict(size=located.size, by_columns=by_columns)
     found = _splat(operands, batch_ndim=1, implementation=implementation, **options)

@@ -8,38 +8,38 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks
+from jax_ext._core import checks, segments
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
-from jax_ext.scatter import _indexing, _rows, _strategy
+from jax_ext.scatter import _indexing, _strategy
 from jax_ext.scatter._indexing import Indexing, Indices
 
 
 def _shapes(data: Any, ids: Any, size: int, **_: Any) -> Shapes:
-    shape = _rows.table_shape(data, ids, size)
+    shape = segments.table_shape(data, ids, size)
     return {"best": (shape, data.dtype), "arg": (shape, jnp.int32)}
 
 
 def _first_rows(data: Array, ids: Array, best: Array) -> Array:
-    holds = (data == _rows.take(best, ids)) | jnp.isnan(data)
-    rows = jnp.where(holds, _rows.row_numbers(ids, data), checks.INT32_MAX)
-    first = _rows.extremum(rows, ids, len(best), smallest=True)
+    holds = (data == segments.take(best, ids)) | jnp.isnan(data)
+    rows = jnp.where(holds, segments.row_numbers(ids, data), checks.INT32_MAX)
+    first = segments.extremum(rows, ids, len(best), smallest=True)
     return jnp.where(first == checks.INT32_MAX, -1, first)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def _best(data: Array, ids: Array, size: int, smallest: bool) -> Array:
     # XLA's scatters are slow in half precision.
-    return _rows.extremum(_rows.for_sums(data), ids, size, smallest).astype(data.dtype)
+    return segments.extremum(segments.for_sums(data), ids, size, smallest).astype(data.dtype)
 
 
 @_best.defjvp
 def _best_jvp(size: int, smallest: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     data, ids = primals
     best = _best(data, ids, size, smallest)
-    chosen = _rows.take(_first_rows(data, ids, best), ids) == _rows.row_numbers(ids, data)
-    return best, _rows.total(jnp.where(chosen, tangents[0], 0), ids, size).astype(best.dtype)
+    chosen = segments.take(_first_rows(data, ids, best), ids) == segments.row_numbers(ids, data)
+    return best, segments.total(jnp.where(chosen, tangents[0], 0), ids, size).astype(best.dtype)
 
 
 def _reference(data: Array, ids: Array, size: int, smallest: bool, **_: Any) -> Arrays:
@@ -48,8 +48,8 @@ def _reference(data: Array, ids: Array, size: int, smallest: bool, **_: Any) -> 
 
 
 def _backward_reference(data: Array, ids: Array, arg: Array, d_best: Array, **_: Any) -> Arrays:
-    chosen = _rows.take(arg, ids) == _rows.row_numbers(ids, data)
-    return dict(d_data=jnp.where(chosen, _rows.take(d_best, ids), 0))
+    chosen = segments.take(arg, ids) == segments.row_numbers(ids, data)
+    return dict(d_data=jnp.where(chosen, segments.take(d_best, ids), 0))
 
 
 _extremum = Differentiable(
@@ -61,7 +61,7 @@ _extremum = Differentiable(
         worthwhile=_strategy.worthwhile,
         strategy=_strategy.for_extremum,
         workspace=functools.partial(_strategy.reduction_bytes, 2),
-        indexed=_strategy.longest_axis,
+        indexed=segments.longest_axis,
     ),
     wrt=["data"],
     saved=["arg"],

@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays
-from jax_ext.scatter._plan import STATIC, Plan, check_plan, plan_operands
+from jax_ext._core.segments import plan_operands
+from jax_ext.scatter._plan import STATIC, Plan, check_plan
 
 Indices = ArrayLike | Sequence[Any] | Plan
 

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks
+from jax_ext._core import checks, runs, segments
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Kernel
-from jax_ext.scatter import _strategy
 
 STATIC = dict(static=True)  # marks a field of a pytree that is not an array
 
@@ -36,10 +35,6 @@ class Plan:
     num_rows: int = dataclasses.field(metadata=STATIC)
 
 
-def plan_operands(given: Plan) -> Arrays:
-    return dict(ids=given.ids, sorted_ids=given.sorted_ids, order=given.order)
-
-
 def kept(ids: Array, size: int) -> Array:
     return (ids >= 0) & (ids < size)
 
@@ -54,8 +49,8 @@ _sort = Kernel(
     "segment_plan",
     lambda ids, size: dict.fromkeys(("sorted_ids", "order"), (ids.shape, jnp.int32)),
     sort_ids,
-    workspace=lambda batch, ids, size: _strategy.sort_bytes(batch * ids.size),
-    indexed=_strategy.longest_axis,
+    workspace=lambda batch, ids, size: runs.sort_bytes(batch * ids.size),
+    indexed=segments.longest_axis,
 )
 
 

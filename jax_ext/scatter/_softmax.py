@@ -8,36 +8,38 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks
+from jax_ext._core import checks, segments
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
-from jax_ext.scatter import _indexing, _rows, _strategy
+from jax_ext.scatter import _indexing, _strategy
 from jax_ext.scatter._indexing import Indexing, Indices
 from jax_ext.scatter._plan import kept
 from jax_ext.scatter._sum import read_rows, sum_rows
 
 
 def _shapes(data: Any, ids: Any, size: int, **_: Any) -> Shapes:
-    shape = _rows.table_shape(data, ids, size)
+    shape = segments.table_shape(data, ids, size)
     return dict.fromkeys(("peak", "total"), (shape, checks.accumulator(data.dtype)))
 
 
 def _below_peak(data: Array, ids: Array, peak: Array) -> Array:
     """exp(data - peak), or 0 in a dropped row."""
-    values = jnp.where(_rows.against(kept(ids, len(peak)), data), _rows.for_sums(data), -jnp.inf)
-    return jnp.exp(values - _rows.take(peak, ids))
+    values = jnp.where(
+        segments.against(kept(ids, len(peak)), data), segments.for_sums(data), -jnp.inf
+    )
+    return jnp.exp(values - segments.take(peak, ids))
 
 
 def _reference(data: Array, ids: Array, size: int, **_: Any) -> Arrays:
-    constant = jax.lax.stop_gradient(_rows.for_sums(data))
+    constant = jax.lax.stop_gradient(segments.for_sums(data))
     largest = jnp.finfo(constant.dtype).max  # a finite peak makes no difference inf - inf
-    peak = _rows.extremum(constant, ids, size, smallest=False).clip(-largest, largest)
-    return dict(peak=peak, total=_rows.total(_below_peak(data, ids, peak), ids, size))
+    peak = segments.extremum(constant, ids, size, smallest=False).clip(-largest, largest)
+    return dict(peak=peak, total=segments.total(_below_peak(data, ids, peak), ids, size))
 
 
 def _weigh_reference(data: Array, ids: Array, peak: Array, scale: Array, **_: Any) -> Arrays:
-    return dict(weights=_below_peak(data, ids, peak) * _rows.take(scale, ids))
+    return dict(weights=_below_peak(data, ids, peak) * segments.take(scale, ids))
 
 
 _exponentials = Differentiable(
@@ -47,7 +49,7 @@ _exponentials = Differentiable(
         _reference,
         strategy=_strategy.in_order,
         workspace=functools.partial(_strategy.reduction_bytes, 2),
-        indexed=_strategy.longest_axis,
+        indexed=segments.longest_axis,
     ),
     wrt=["data"],
     saved=["peak"],
@@ -75,7 +77,7 @@ def _softmax_jvp(primals: tuple[Array, Indexing], tangents: Any) -> tuple[Array,
     data, index = primals
     weights = _softmax(data, index)
     counts = index.along_axis(kept(index.ids, index.size), data.ndim)
-    wide, change = _rows.for_sums(weights), _rows.for_sums(jnp.where(counts, tangents[0], 0))
+    wide, change = segments.for_sums(weights), segments.for_sums(jnp.where(counts, tangents[0], 0))
     average = read_rows(sum_rows(wide * change, index), index)
     return weights, (wide * (change - average)).astype(data.dtype)
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks
+from jax_ext._core import checks, runs, segments
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext._core.signature import Signature
-from jax_ext.scatter import _indexing, _rows, _strategy
+from jax_ext.scatter import _indexing, _strategy
 from jax_ext.scatter._indexing import Indexing, Indices
 from jax_ext.scatter._plan import kept, sort_ids
 from jax_ext.scatter._sum import gather_kernel, read_rows, sum_kernel
@@ -31,15 +31,15 @@ def _distinct_reference(ids: Array, size: int, **plan: Any) -> Arrays:
 
 
 def _write_reference(source: Array, ids: Array, data: Array | int = 0, **_: Any) -> Arrays:
-    return dict(table=source.at[ids].set(data, **_rows.DROP))
+    return dict(table=source.at[ids].set(data, **segments.DROP))
 
 
 def _add_reference(source: Array, data: Array, ids: Array, size: int, **_: Any) -> Arrays:
     if source.dtype.itemsize != 2:
-        return dict(table=source.at[ids].add(data, **_rows.DROP))
+        return dict(table=source.at[ids].add(data, **segments.DROP))
     # Sum in float32, with one accumulator for each distinct id rather than for each table row.
     targets, slots = jnp.unique(ids, return_inverse=True, size=ids.size, fill_value=-1)
-    sums = _rows.total(data, slots, ids.size) + _rows.for_sums(_rows.take(source, targets))
+    sums = segments.total(data, slots, ids.size) + segments.for_sums(segments.take(source, targets))
     return _write_reference(source, targets, sums.astype(source.dtype))
 
 
@@ -48,8 +48,8 @@ _distinct = Kernel(
     lambda ids, **_: {"distinct": (ids.shape, ids.dtype)},
     _distinct_reference,
     strategy=_strategy.in_order,
-    workspace=lambda strategy, batch, ids, **_: _strategy.run_bytes(strategy, batch * ids.size, 0),
-    indexed=_strategy.longest_axis,
+    workspace=lambda strategy, batch, ids, **_: runs.run_bytes(strategy, batch * ids.size, 0),
+    indexed=segments.longest_axis,
 )
 # Its ids must be distinct. Without data, it writes zeros.
 _write = Kernel(
@@ -57,7 +57,7 @@ _write = Kernel(
     _like_source,
     _write_reference,
     aliases={"source": "table"},
-    indexed=_strategy.longest_axis,
+    indexed=segments.longest_axis,
 )
 _add = Kernel(
     "spread_add",
@@ -66,7 +66,7 @@ _add = Kernel(
     aliases={"source": "table"},
     strategy=_strategy.for_sum,
     workspace=functools.partial(_strategy.reduction_bytes, 1),
-    indexed=_strategy.longest_axis,
+    indexed=segments.longest_axis,
 )
 
 

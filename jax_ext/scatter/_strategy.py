@@ -11,6 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jax_ext._core import workspace
+from jax_ext._core.runs import run_bytes
 
 _NARROW = 32  # up to this width, a row's atomics cost less than sorting it
 _NARROW_WITH_PLAN = 16  # and up to this one, less than reading it out of order
@@ -18,7 +19,6 @@ _FEW_VALUES = 2**24  # the atomics for this many take as long as starting a sort
 _CACHED_TABLE = 2**21  # values that stay in the L2 cache, where atomic sums cost a third as much
 _MANY_PER_SEGMENT = 100  # rows, of which few then beat the extremum so far and need an atomic
 _FEW_ROWS = 2**12  # even if all share one id, their atomics take about as long as a launch
-_FEWEST_TILE_ROWS = 256  # in cuda/scatter/runs.cuh
 
 
 def width(data: Any, ids: Any) -> int:
@@ -70,20 +70,6 @@ def for_extremum(outputs: tuple[str, ...], **call: Any) -> str:
     )
 
 
-def sort_bytes(rows: int) -> int:
-    """What `sort_rows` borrows."""
-    return workspace.pieces(4 * rows, 4 * rows, workspace.sort_bytes(rows))
-
-
-def run_bytes(strategy: str, rows: int, state_bytes: int) -> int:
-    """What `find_runs` and `reduce_runs` take. The carries reuse the memory of the sort."""
-    tiles = rows // _FEWEST_TILE_ROWS + 1
-    carries = workspace.pieces(4 * tiles, tiles * state_bytes, tiles * state_bytes)
-    if strategy != "sort":
-        return carries + workspace.pieces(4)
-    return workspace.pieces(4 * rows, 4 * rows) + max(sort_bytes(rows), carries)
-
-
 def reduction_bytes(
     accumulators: int, strategy: str, batch: int, data: Any, ids: Any, size: int, **attrs: Any
 ) -> int:
@@ -93,7 +79,3 @@ def reduction_bytes(
     rounded = item_bytes == 2 and not attrs.get("unrounded")
     atomics = workspace.pieces(4 * batch * size * columns) if rounded else 0
     return {"atomics": atomics, "presorted": runs + atomics}.get(strategy, runs)
-
-
-def longest_axis(ids: Any, size: int, **_: Any) -> int:
-    return max(ids.size, size)

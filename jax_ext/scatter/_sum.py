@@ -7,36 +7,36 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks
+from jax_ext._core import checks, segments
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext._core.signature import Signature
-from jax_ext.scatter import _indexing, _rows, _strategy
+from jax_ext.scatter import _indexing, _strategy
 from jax_ext.scatter._indexing import Indexing, Indices
 
 
 def _sum_shapes(data: Any, ids: Any, size: int, unrounded: bool = False, **_: Any) -> Shapes:
     dtype = checks.accumulator(data.dtype) if unrounded else data.dtype
-    return {"table": (_rows.table_shape(data, ids, size), dtype)}
+    return {"table": (segments.table_shape(data, ids, size), dtype)}
 
 
 gather_kernel = Kernel(
     "gather",
     lambda table, ids, **_: {"data": ((*ids.shape, *table.shape[1:]), table.dtype)},
-    lambda table, ids, **_: {"data": _rows.take(table, ids)},
+    lambda table, ids, **_: {"data": segments.take(table, ids)},
     tables=["table"],
-    indexed=_strategy.longest_axis,
+    indexed=segments.longest_axis,
 )
 sum_kernel = Kernel(
     "segment_sum",
     _sum_shapes,
-    lambda data, ids, size, **_: {"table": _rows.total(data, ids, size)},
+    lambda data, ids, size, **_: {"table": segments.total(data, ids, size)},
     tables=["table"],
     worthwhile=_strategy.worthwhile,
     strategy=_strategy.for_sum,
     workspace=functools.partial(_strategy.reduction_bytes, 1),
-    indexed=_strategy.longest_axis,
+    indexed=segments.longest_axis,
 )
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from jax_ext._core import sharding
-from jax_ext._core.checks import INT32_MAX
+from jax_ext._core.checks import INT32_MAX, Triple
 from jax_ext._core.kernel import Arrays
-from jax_ext.sparse._geometry import Geometry, Triple
+from jax_ext.sparse._geometry import Geometry
 from jax_ext.sparse._route import Route, route_operands
 
 

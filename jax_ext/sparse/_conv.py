@@ -10,9 +10,8 @@ from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
 from jax.typing import ArrayLike
 
 from jax_ext._core import checks
-from jax_ext._core.checks import Implementation
+from jax_ext._core.checks import Implementation, PerAxis
 from jax_ext.sparse._gemm import gather_gemm
-from jax_ext.sparse._geometry import PerAxis, triple
 from jax_ext.sparse._maps import KernelMap, check_map
 
 # Dot algorithms that keep more digits than TF32 does.
@@ -94,6 +93,6 @@ def weight_from_spconv(weight: ArrayLike, *, stride: PerAxis = 1) -> Array:
     op = "weight_from_spconv"
     weight = checks.array(op, "weight", weight)
     checks.shape(op, "weight", weight, ["Cout", "kZ", "kY", "kX", "Cin"])
-    if triple(op, "stride", stride, 1) == weight.shape[1:4] == (1, 1, 1):
+    if checks.triple(op, "stride", stride, 1) == weight.shape[1:4] == (1, 1, 1):
         return weight.reshape(1, 1, 1, weight.shape[4], weight.shape[0])
     return jnp.moveaxis(weight, 0, -1)

@@ -8,9 +8,9 @@ from jax.typing import ArrayLike
 
 from jax_ext import scatter
 from jax_ext._core import checks
-from jax_ext._core.checks import Implementation, OnOverflow
+from jax_ext._core.checks import Implementation, OnOverflow, Triple
 from jax_ext.sparse._cells_reference import inside
-from jax_ext.sparse._geometry import Triple, coordinates, grid_shape
+from jax_ext.sparse._geometry import coordinates, grid_shape
 from jax_ext.sparse._maps import report_duplicates
 
 

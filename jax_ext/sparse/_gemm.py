@@ -13,8 +13,8 @@ from jax import Array
 from jax_ext._core import checks, sharding, workspace
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext._core.segments import for_sums, read_rows
 from jax_ext._core.signature import Signature
-from jax_ext.scatter._rows import for_sums, read_rows
 from jax_ext.sparse._route import BACK, BACK_OPERANDS, Route, route_operands, to_row_order
 
 # The weight gradient is split into at most this many partial sums, within about this much memory.

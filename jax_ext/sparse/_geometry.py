@@ -1,16 +1,13 @@
 """The static shape of a convolution, and the checks on the arguments that describe one."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
 from jax_ext._core import checks
-
-Triple = tuple[int, int, int]
-PerAxis = int | Sequence[int]
+from jax_ext._core.checks import PerAxis, Triple, triple
 
 MAX_TAPS = 1024  # kMaxTaps in cuda/sparse/route.cuh
 
@@ -41,18 +38,6 @@ class Geometry(NamedTuple):
     def reach(self, axis: int) -> int:
         """The most outputs that one input feeds along an axis."""
         return -(-self.kernel_size[axis] // self.tap_step(axis))
-
-
-def triple(op: str, name: str, value: Any, low: int, *, scalar: bool = True) -> Triple:
-    """Three static ints of at least `low`. If `scalar`, one int stands for all three."""
-    values = (
-        list(value) if isinstance(value, tuple | list) or np.ndim(value) else [value] * 3 * scalar
-    )
-    if len(values) != 3:
-        wanted = "an int or three" if scalar else "three ints, (Z, Y, X)"
-        raise ValueError(f"{op}: {name} is {value!r}, but must be {wanted}")
-    z, y, x = (checks.static_int(op, name, v, low) for v in values)
-    return z, y, x
 
 
 def grid_shape(op: str, shape: Any) -> Triple:

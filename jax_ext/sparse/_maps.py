@@ -9,9 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext._core import checks
-from jax_ext._core.checks import Implementation, OnOverflow
+from jax_ext._core.checks import Implementation, OnOverflow, PerAxis, Triple
 from jax_ext.sparse import _cells, _geometry
-from jax_ext.sparse._geometry import Geometry, PerAxis, Triple
+from jax_ext.sparse._geometry import Geometry
 from jax_ext.sparse._route import BACK, Route, route_operands
 
 _STATIC = dict(static=True)
@@ -207,7 +207,7 @@ def transposed_map(
     ([[0, 0, 0, 2], [0, 0, 0, 3]], (1, 1, 4))
     """
     op = "transposed_map"
-    extra = _geometry.triple(op, "output_padding", output_padding, 0)
+    extra = checks.triple(op, "output_padding", output_padding, 0)
     geometry = _geometry.strided(op, shape, kernel_size, stride, padding, dilation, extra)
     capacity = checks.static_int(op, "capacity", capacity)
     return _build(op, coords, geometry, capacity, on_overflow, implementation)

@@ -11,7 +11,7 @@ from jax_ext._core import checks, sharding
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
-from jax_ext.scatter._rows import for_sums, read_rows
+from jax_ext._core.segments import for_sums, read_rows
 from jax_ext.sparse._maps import KernelMap, check_map
 from jax_ext.sparse._route import BACK_OPERANDS, to_row_order
 

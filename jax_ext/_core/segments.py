@@ -1,4 +1,4 @@
-"""Reading and reducing rows in plain jnp, for the references. Ids out of range are dropped."""
+"""Reading and reducing rows by id in plain jnp, for the references. Ids out of range drop out."""
 
 from typing import Any
 
@@ -13,6 +13,16 @@ DROP: dict[str, Any] = dict(mode="drop", wrap_negative_indices=False)
 
 def table_shape(data: Any, ids: Any, size: int) -> tuple[int, ...]:
     return (size, *data.shape[ids.ndim :])
+
+
+def longest_axis(ids: Any, size: int, **_: Any) -> int:
+    """The `indexed` rule of a kernel that takes `ids` into `size` segments."""
+    return max(ids.size, size)
+
+
+def plan_operands(given: Any) -> dict[str, Array]:
+    """A `scatter.Plan` by the names under which the handlers take it."""
+    return dict(ids=given.ids, sorted_ids=given.sorted_ids, order=given.order)
 
 
 def for_sums(x: Array) -> Array:

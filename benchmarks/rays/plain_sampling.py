@@ -1,7 +1,5 @@
-"""The radiance-field pipeline as a JAX user would write it without this library."""
+"""Marching and proposal sampling as a JAX user would write it without this library."""
 
-import itertools
-import math
 import types
 
 import jax
@@ -9,45 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.rays import plain_jax as compositing
-
-
-def _rows(vertex, resolution, size):
-    x, y, z = vertex
-    side = resolution + 1
-    hashed = (x ^ y * np.uint32(2654435761) ^ z * np.uint32(805459861)) % size
-    return jnp.where(np.float64(side) ** 3 <= size, x + side * (y + side * z), hashed).astype(int)
-
-
-def _cell(positions, resolution):
-    scaled = positions.clip(0, 1) * resolution
-    low = jnp.minimum(jnp.floor(scaled), resolution - 1)
-    return low.astype(np.uint32), scaled - low
-
-
-def hash_by_level(table, positions, resolutions):
-    """One gather of all eight corners for each level."""
-    corners = np.array(list(itertools.product((0, 1), repeat=3)), np.uint32)[:, ::-1]
-    encoded = []
-    for level, resolution in zip(table, resolutions, strict=True):
-        low, fraction = _cell(positions[:, None], resolution)
-        rows = _rows(jnp.moveaxis(low + corners, -1, 0), resolution, len(level))
-        weights = jnp.where(corners, fraction, 1 - fraction).prod(-1, keepdims=True)
-        encoded.append((weights * level.at[rows].get(mode="promise_in_bounds")).sum(1))
-    return jnp.hstack(encoded)
-
-
-def hash_by_corner(table, positions, resolutions):
-    """One gather of all levels for each corner, level-major so that a level stays in cache."""
-    levels, size, features = table.shape
-    resolution = np.array(resolutions, np.uint32)[:, None]
-    low, fraction = _cell(positions.T[:, None], resolution.astype(np.float32))
-    flat, encoded = table.reshape(-1, features), 0
-    for corner in itertools.product((0, 1), repeat=3):
-        rows = _rows([x + np.uint32(c) for x, c in zip(low, corner, strict=True)], resolution, size)
-        weights = math.prod(f if c else 1 - f for f, c in zip(fraction, corner, strict=True))
-        rows += size * np.arange(levels)[:, None]
-        encoded += weights[..., None] * flat.at[rows].get(mode="promise_in_bounds")
-    return encoded.transpose(1, 0, 2).reshape(len(positions), -1)
 
 
 def march(origins, directions, grid, *, step_size, capacity, most_steps, near=0.0, key=None, **_):

@@ -1,25 +1,17 @@
-"""Flax NNX layers for sparse networks. This is the only part of the library that needs Flax."""
+"""Flax NNX layers for sparse networks."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ext import sparse
 from jax_ext._core import checks
-from jax_ext._core.checks import Implementation
-from jax_ext.sparse._geometry import PerAxis, triple
-
-try:
-    from flax import nnx
-except ModuleNotFoundError as error:
-    error.add_note("jax_ext.nnx needs Flax: pip install 'jax-ext[flax]'")
-    raise
-
-__all__ = ["SparseBatchNorm", "SparseConv"]
+from jax_ext._core.checks import Implementation, PerAxis
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
@@ -54,7 +46,7 @@ class SparseConv(nnx.Module):
         checks.implementation(op, implementation)
         self.in_features = checks.static_int(op, "in_features", in_features, 1)
         self.out_features = checks.static_int(op, "out_features", out_features, 1)
-        self.kernel_size = triple(op, "kernel_size", kernel_size, 1)
+        self.kernel_size = checks.triple(op, "kernel_size", kernel_size, 1)
         self.dtype, self.precision, self.implementation = dtype, precision, implementation
         shape = (*self.kernel_size, in_features, out_features)
         self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))

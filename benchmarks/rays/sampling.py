@@ -1,4 +1,4 @@
-"""The workloads of the radiance-field pipeline. The chair's field comes from a short training."""
+"""Proposal sampling, marching and a whole training step, on a briefly trained chair."""
 
 import functools
 import math
@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from benchmarks.data import DATA
-from benchmarks.ngp import plain_jax
+from benchmarks.fields.plain_jax import HASH_FORMS
+from benchmarks.rays import plain_sampling as plain_jax
 from benchmarks.timing import Jax, Torch, with_grad
 from jax_ext import rays
 from jax_ext.examples import nerf
@@ -18,13 +19,10 @@ from jax_ext.examples._views import BOUND
 
 CONFIG = nerf.Config(steps=1024)
 MOST_STEPS = math.ceil(2 * BOUND * math.sqrt(3) / CONFIG.step_size)  # along the box's diagonal
-RESOLUTIONS = tuple(round(16 * 128 ** (level / 15)) for level in range(16))  # the paper's
-HASH_FORMS = (plain_jax.hash_by_level, plain_jax.hash_by_corner)
 STEPS_PER_CALL = 16  # in one loop, which updates the state in place as the example does
 
 
 def run(report):
-    hash_encode(report)
     proposal(report)
     if not report.wants("march chair", "march chair x10", "ngp training step"):
         return
@@ -37,36 +35,6 @@ def run(report):
         views = jax.device_put(scene.train)
         march(report, views, grid)
         training_step(report, views, params, grid)
-
-
-def hash_encode(report):
-    """Value and table gradient at uniformly random points, which share no cells."""
-    shape = (len(RESOLUTIONS), 2**19, 2)
-    table = jax.random.normal(jax.random.key(0), shape)
-
-    def timed(encode, table, points, **options):
-        encode = functools.partial(encode, resolutions=RESOLUTIONS, **options)
-        return Jax(with_grad(encode, 1), table, points)
-
-    for name, count, dtype, options in [
-        ("2**18", 2**18, "float32", {}),
-        ("2**21", 2**21, "float32", {}),
-        ("2**21 x10", 10 * 2**21, "float32", {}),
-        ("2**21 float16 table", 2**21, "float16", {}),
-        ("2**21 deterministic", 2**21, "float32", dict(deterministic=True)),
-    ]:
-        if report.wants(workload := f"hash_encode {name}"):
-            points = jax.random.uniform(jax.random.key(1), (count, 3))
-            ours = timed(
-                rays.hash_encode,
-                table.astype(dtype),
-                points,
-                **options,
-                implementation=report.implementation,
-            )
-            forms = [timed(form, table, points) for form in HASH_FORMS]
-            floor = 2 * count * 4 * (3 + 2 * shape[0]) + 2 * table.size * np.dtype(dtype).itemsize
-            report.compare(workload, ours, {"plain JAX": forms} if " " not in name else {}, floor)
 
 
 def proposal(report):
@@ -112,9 +80,7 @@ def march(report, views, grid):
         if not report.wants(workload):
             continue
         args = (*jax.jit(lambda views, n=count: views.draw(jax.random.key(0), n))(views)[:2], grid)
-        ours = functools.partial(
-            rays.march, step_size=CONFIG.step_size, on_overflow="ignore", implementation="cuda"
-        )
+        ours = functools.partial(rays.march, step_size=CONFIG.step_size, implementation="cuda")
         samples = int(jax.jit(functools.partial(ours, capacity=1))(*args).dropped) + 1
         capacity = -(-samples // 2**16) * 2**16
         print(f"{workload}: {samples} samples, {float(grid.mask.mean()):.1%} of cells occupied")

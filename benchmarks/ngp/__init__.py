@@ -1,1 +1,0 @@
-"""Marching, the hash encoding, proposal sampling and a whole Instant-NGP step."""
