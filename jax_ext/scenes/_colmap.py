@@ -111,8 +111,8 @@ def _locate(
         notes.append(f"{source}: using the smaller images in {folder}")
     if lost := [name for name, file in zip(names, files, strict=True) if file is None]:
         notes.append(f"{source}: {len(lost)} of {len(names)} frames have no image: {some(lost)}")
-    present, posed = _images.photographs(folder), set(files)
-    if unposed := [name for name in present if folder / name not in posed]:
+    present, posed = _images.photographs(folder), {file.absolute() for file in files if file}
+    if unposed := [name for name in present if folder.absolute() / name not in posed]:
         notes.append(
             f"{folder}: {len(unposed)} of {len(present)} photographs have no pose, and are "
             f"skipped: {some(unposed)}"

@@ -16,6 +16,7 @@ from jax_ext.scenes._errors import BadScene, SceneWarning
 from jax_ext.scenes._views import Scene, Views
 
 HOLD_OUT = 8  # without a split, every eighth view is for testing
+LARGEST = 1e18  # a larger number is damage, and its square would overflow float32
 THREADS = 8  # each holds one photograph at its full size
 
 
@@ -55,7 +56,10 @@ def read(
             raise BadScene(f"{source}: has one frame, but needs one to train on and one to test on")
         train, test = [f for i, f in enumerate(train) if i % HOLD_OUT], train[::HOLD_OUT]
     _check_size(source, train + test, downscale, max_bytes)
-    if not (finite := np.isfinite(points).all(1)).all():
+    for frame in train + test:
+        if np.abs([*frame.eye, *frame.lens.K.flat, *frame.lens.distortion]).max() > LARGEST:
+            raise BadScene(f"{source}: the camera of {frame.name} has a number above {LARGEST}")
+    if not (finite := (np.abs(points) <= LARGEST).all(1)).all():
         notes.append(f"{source}: {(~finite).sum()} points are not finite, and are skipped")
         points, colors = points[finite], colors[finite]
     for note in notes:

@@ -195,6 +195,11 @@ def test_a_bad_text_file_gets_one_line_that_names_it(name, change, message, tmp_
     assert re.search(rf"{name}\.txt: .*({message})", refusal(tmp_path))
 
 
+def test_points_that_are_not_finite_are_counted_and_skipped(tmp_path):
+    write_colmap(tmp_path, "bin", points=[*POINTS, [np.nan, 0, 0], [0, 1e300, 0]])
+    assert len(read_warning(tmp_path, "2 points are not finite").points) == 5
+
+
 def test_a_camera_file_that_stops_within_a_line_is_doubted(tmp_path):
     edit(write_colmap(tmp_path, "txt"), "cameras.txt", bytes.rstrip)
     assert_plain_scene(read_warning(tmp_path, "cameras.txt: .* may be truncated"))

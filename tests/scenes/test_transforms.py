@@ -201,6 +201,7 @@ def test_the_borders_tell_what_surrounds_the_subject(image, name, unbounded, bac
         (dict(frame=dict(transform_matrix=[[1, 2], [3]])), 'needs "transform_matrix"'),
         (dict(frame=dict(transform_matrix=viewmats(POSES)[0].T.tolist())), "is transposed"),
         (dict(poses=POSES * np.nan), "finite numbers"),
+        (dict(top=dict(fl_x=1e300)), "has a number above"),
         (dict(poses=POSES * 0), "holds no rotation"),
         (dict(poses=POSES[:1]), "has one frame"),
         (dict(top=dict(frames=[])), 'needs "frames"'),
