@@ -12,7 +12,7 @@ import numpy as np
 
 import jax_ext
 from jax_ext import bev, pixels, rays, scatter, sparse
-from jax_ext._core import extension
+from jax_ext._core import extension, installation
 
 __all__: list[str] = []
 
@@ -71,7 +71,11 @@ _CHECKS: dict[str, Callable[..., tuple[Any, Any]]] = {
 
 def _describe_kernels() -> str:
     if extension.native is None:
-        return "none were built, so every op runs as plain jnp"
+        return (
+            "none were built, so every op runs as plain jnp\n"
+            f"  why: {installation.why_no_kernels()}\n"
+            f"  to build them for an NVIDIA GPU: {installation.rebuild_command()}"
+        )
     built = extension.architectures()
     return (
         f"built for {', '.join(f'sm_{arch}' for arch in built)} and, as PTX, later GPUs; with "
@@ -88,7 +92,7 @@ def _main() -> int:
     print(f"kernels: {_describe_kernels()}")
     print(f"devices: {jax.local_device_count()} x {jax.local_devices()[0].device_kind}")
     path = jax_ext.default_implementation()
-    unused = jax.default_backend() == "gpu" and extension.obstacle()
+    unused = jax.default_backend() == "gpu" and extension.native and extension.obstacle()
     print(f"path: {path}" + (f", since {unused}" if unused else ""))
     if jaxlib.version.__version__ == "0.10.2" and jax.default_backend() == "cpu":
         print("note: this jaxlib can get large sums wrong on a CPU; upgrade, or see BUILD_NOTES.md")

@@ -9,6 +9,8 @@ from types import ModuleType
 import jax
 import jaxlib.version
 
+from jax_ext._core import installation
+
 _MODULE = "_jax_ext_kernels"
 
 
@@ -25,7 +27,8 @@ def _load() -> ModuleType | None:
     if _release(module.jaxlib_version) > _release(running):
         raise ImportError(
             f"jax_ext's kernels were built against jaxlib {module.jaxlib_version} and cannot load "
-            f"in the older jaxlib {running}. Upgrade jax, or reinstall jax_ext."
+            f"in the older jaxlib {running}. Upgrade jax, or rebuild the kernels with "
+            f"{installation.rebuild_command()}."
         )
     for name, capsule in module.handlers.items():
         jax.ffi.register_ffi_target(name, capsule, platform="CUDA")
@@ -46,9 +49,13 @@ def architectures() -> tuple[int, ...]:
     return tuple(map(int, native.architectures.split(","))) if native else ()
 
 
+def _has_machine_code(capability: int, built: tuple[int, ...]) -> bool:
+    return any(arch <= capability < arch // 10 * 10 + 10 for arch in built)
+
+
 def runs_on(capability: int, built: tuple[int, ...]) -> bool:
     """Machine code runs on later GPUs of its own generation, and PTX on any later GPU."""
-    return capability >= built[-1] or any(a <= capability < a // 10 * 10 + 10 for a in built)
+    return capability >= built[-1] or _has_machine_code(capability, built)
 
 
 @functools.cache
@@ -60,18 +67,57 @@ def _gpu_capabilities() -> frozenset[int]:
     return frozenset(int(d.compute_capability.replace(".", "")) for d in devices)
 
 
+def _out_of_date(lacking: str) -> str:
+    return (
+        f"the compiled module has no {lacking}, so it is out of date. "
+        f"Run {installation.rebuild_command()}."
+    )
+
+
+def _gpu_obstacle(module: ModuleType, capability: int) -> str | None:
+    """Why a GPU of this capability, or its driver, cannot run the module's kernels."""
+    if capability < 80:
+        return f"jax_ext's kernels need a GPU of sm_80 or later, but this one is sm_{capability}."
+    if not runs_on(capability, architectures()):
+        return (
+            f"jax_ext's kernels were built for sm_{module.architectures} but this GPU is "
+            f"sm_{capability}. Run {installation.rebuild_command(capability)}."
+        )
+    if not hasattr(module, "driver_version"):
+        return _out_of_date("driver_version")
+
+    # Machine code needs a driver of nvcc's major version. PTX needs its minor version too.
+    major, minor = divmod(module.driver_version() // 10, 100)
+    compiler = _release(module.nvcc_version)[:2]
+    mismatch = (
+        f"jax_ext's kernels were built with CUDA {module.nvcc_version}, but the NVIDIA driver "
+        f"supports only CUDA {major}.{minor}"
+    )
+    if major < compiler[0]:
+        return (
+            f"{mismatch}. Upgrade the driver (CUDA 13 needs 580), or put the nvcc of CUDA {major} "
+            f"on the PATH and run {installation.rebuild_command()}."
+        )
+    if (major, minor) < compiler and not _has_machine_code(capability, architectures()):
+        return (
+            f"{mismatch}, so it cannot compile their PTX for sm_{capability}. "
+            f"Upgrade the driver, or run {installation.rebuild_command(capability)}."
+        )
+    return None
+
+
 def obstacle(target: str | None = None) -> str | None:
     """Why the kernels, or the one named, cannot run on this machine's GPUs; None if they can."""
     if native is None:
-        return "jax_ext was installed without CUDA kernels; reinstall it with nvcc on the PATH"
+        return (
+            f"jax_ext was installed without CUDA kernels. {installation.why_no_kernels()} "
+            f"To build them, run {installation.rebuild_command()}."
+        )
     if target is not None and target not in native.handlers:
-        return f"the compiled module has no {target}, so it is out of date; reinstall jax_ext"
-    for capability in _gpu_capabilities():
-        if not runs_on(capability, architectures()):
-            return (
-                f"jax_ext's kernels were built for sm_{native.architectures} but this GPU is "
-                f"sm_{capability}; on sm_80 or later, reinstall with JAX_EXT_ARCHS={capability}"
-            )
+        return _out_of_date(target)
+    for capability in sorted(_gpu_capabilities()):
+        if found := _gpu_obstacle(native, capability):
+            return found
     return None
 
 
