@@ -121,7 +121,7 @@ def prepare(extra: str) -> tuple[Path, list[Path]]:
     stamp.unlink(missing_ok=True)
     if not missing and home.exists():
         shutil.rmtree(home)  # pip would leave an earlier module there, to hide the new one
-    pip = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    pip = [str(python), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     if subprocess.run([*pip, *arguments], env=env, stdout=sys.stderr).returncode:
         sys.exit("error: the install failed. BUILD_NOTES.md lists causes and remedies.")
     stamp.write_text(f"{extra} {state}")
