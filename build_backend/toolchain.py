@@ -19,6 +19,7 @@ CUDA_13_DRIVER = 580
 _OLDEST_CUDA = 12
 _OLDEST_GPU = 80
 _EVERY_GPU = (80, 86, 89, 90, 100, 120)
+_PYTHON_HEADER = Path(sysconfig.get_path("include"), "Python.h")
 
 
 class BuildError(Exception):
@@ -120,9 +121,9 @@ def _supported(gpus: Gpus | None) -> list[int]:
 def _missing_host_tool(env: Mapping[str, str]) -> NoKernels | None:
     if not (env.get("CXX") or shutil.which("c++") or shutil.which("g++")):
         return NoKernels("There was no C++ compiler. Install one, such as the package g++.")
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    if not _PYTHON_HEADER.exists():
         package = f"python{sysconfig.get_python_version()}-dev"
-        return NoKernels(f"Python's headers were missing. Install them, as the package {package}.")
+        return NoKernels(f"Python's headers were missing. Install them: the package is {package}.")
     return None
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+import shutil
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -94,6 +95,11 @@ def _main() -> int:
     path = jax_ext.default_implementation()
     unused = jax.default_backend() == "gpu" and extension.native and extension.obstacle()
     print(f"path: {path}" + (f", since {unused}" if unused else ""))
+    if jax.default_backend() == "cpu" and shutil.which("nvidia-smi"):
+        print(
+            "note: there is an NVIDIA driver, but JAX is not using a GPU. It needs its plugin: "
+            "jax[cuda13] for driver 580 or later, and jax[cuda12] for an older one."
+        )
     if jaxlib.version.__version__ == "0.10.2" and jax.default_backend() == "cpu":
         print("note: this jaxlib can get large sums wrong on a CPU; upgrade, or see BUILD_NOTES.md")
 

@@ -11,15 +11,18 @@ import pytest
 
 import jax_ext
 from jax_ext import __main__ as self_check
-from jax_ext._core import extension, lowering
+from jax_ext._core import extension, installation, lowering
 from tests.support import cuda_text
 
 
-def fake_module(jaxlib_version="0.10.2", architectures="80", handlers=()):
+def fake_module(
+    jaxlib_version="0.10.2", architectures="80", handlers=(), nvcc="13.0.88", cuda=13000
+):
     module = types.ModuleType("_jax_ext_kernels")
     module.__spec__ = importlib.machinery.ModuleSpec(module.__name__, None)
     module.jaxlib_version, module.architectures = jaxlib_version, architectures
     module.handlers = dict.fromkeys(handlers)
+    module.nvcc_version, module.driver_version = nvcc, lambda: cuda
     return module
 
 
@@ -58,6 +61,7 @@ def test_which_gpus_a_build_serves(gpu, built, runs):
         (None, "without CUDA kernels"),
         (fake_module(), "out of date"),
         (fake_module(architectures="90", handlers=["jax_ext_cumsum"]), "JAX_EXT_ARCHS=86"),
+        (fake_module(handlers=["jax_ext_cumsum"], cuda=12040), r"only CUDA 12\.4.*needs 580"),
     ],
 )
 def test_a_gpu_without_kernels_warns_once_or_refuses(monkeypatch, native, reason):
@@ -71,6 +75,34 @@ def test_a_gpu_without_kernels_warns_once_or_refuses(monkeypatch, native, reason
     assert "custom_call" not in "".join(texts)
     with pytest.raises(RuntimeError, match=reason):
         cuda_text(lambda x: jax_ext.rays.cumsum(x, implementation="cuda"), np.ones(3, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "nvcc", "cuda", "reason"),
+    [
+        ({86}, "12.4.131", 13000, None),
+        ({86}, "12.8.93", 12040, None),  # machine code needs only the major version
+        ({90}, "12.8.93", 12080, None),
+        ({90}, "12.8.93", 12040, "cannot compile their PTX for sm_90"),
+        ({75, 86}, "13.0.88", 13000, "this one is sm_75"),
+        (set(), "13.0.88", 0, None),  # lowering for a GPU elsewhere
+    ],
+)
+def test_which_drivers_a_build_serves(monkeypatch, gpus, nvcc, cuda, reason):
+    monkeypatch.setattr(extension, "native", fake_module(nvcc=nvcc, cuda=cuda))
+    monkeypatch.setattr(extension, "_gpu_capabilities", lambda: gpus)
+    assert reason in extension.obstacle() if reason else extension.obstacle() is None
+
+
+def test_the_self_check_says_why_there_are_no_kernels(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["jax_ext"])
+    monkeypatch.setattr(self_check, "_CHECKS", {})
+    monkeypatch.setattr(extension, "native", None)
+    monkeypatch.setattr(installation, "why_no_kernels", lambda: "There was no C++ compiler.")
+    assert self_check._main() == 0
+    printed = capsys.readouterr().out
+    assert "There was no C++ compiler." in printed
+    assert installation.rebuild_command() in printed
 
 
 def test_the_self_check_passes():
