@@ -13,8 +13,7 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
-import venv
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from build_backend import toolchain
@@ -32,8 +31,8 @@ def _version(name: str) -> str | None:
 
 def _missing(requirements: Iterable[str]) -> list[str]:
     """Those of the requirements that this Python lacks, following the project's own extras."""
-    if not importlib.util.find_spec("packaging"):  # every environment that would do has it
-        return ["packaging"]
+    if not importlib.util.find_spec("packaging"):  # scikit-image and pytest both bring it
+        return list(requirements)
     from packaging.requirements import Requirement
 
     missing = []
@@ -73,13 +72,18 @@ def _fingerprint(*facts: object) -> str:
     return digest.hexdigest()
 
 
+def _call(*command: str, env: Mapping[str, str]) -> None:
+    if subprocess.run(command, env=env, stdout=sys.stderr).returncode:  # stdout is for the result
+        sys.exit("error: the install failed. BUILD_NOTES.md lists causes and remedies.")
+
+
 def _virtual_environment() -> Path:
     """`.venv`, or a folder beside it if that belongs to another version of Python."""
     home, version = _ROOT / ".venv", sysconfig.get_python_version()
     if home.exists() and not (home / f"lib/python{version}").exists():
         home = _ROOT / f".venv-{version}"
     if not (home / "bin/pip").exists():
-        venv.create(home, symlinks=True, with_pip=True)
+        _call(sys.executable, "-m", "venv", str(home), env=os.environ)
     return home
 
 
@@ -122,8 +126,7 @@ def prepare(extra: str) -> tuple[Path, list[Path]]:
     if not missing and home.exists():
         shutil.rmtree(home)  # pip would leave an earlier module there, to hide the new one
     pip = [str(python), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-    if subprocess.run([*pip, *arguments], env=env, stdout=sys.stderr).returncode:
-        sys.exit("error: the install failed. BUILD_NOTES.md lists causes and remedies.")
+    _call(*pip, *arguments, env=env)
     stamp.write_text(f"{extra} {state}")
     return python, path
 

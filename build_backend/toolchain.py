@@ -6,6 +6,7 @@ This uses only the standard library, because it runs before the build's requirem
 import importlib.metadata
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -133,7 +134,7 @@ def _trial_error(nvcc: str, env: Mapping[str, str]) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "trial.cu")
         source.write_text("#include <cub/version.cuh>\n#include <functional>\n")
-        flags = [*host, *env.get("CUDAFLAGS", "").split(), "-std=c++17"]
+        flags = [*host, *shlex.split(env.get("CUDAFLAGS", "")), "-std=c++17"]
         worked, text = _run(nvcc, *flags, "-c", str(source), "-o", f"{source}.o")
     if worked:
         return None
@@ -159,9 +160,10 @@ def _try_nvcc(
         if major >= 13 and gpus and gpus.driver < CUDA_13_DRIVER:
             return _old_driver(gpus, f"{nvcc} is CUDA {version}")
     if error := _trial_error(nvcc, env):
+        first = "Check CUDAFLAGS, or set" if env.get("CUDAFLAGS") else "Set"
         return NoKernels(
             f"{nvcc} could not compile a trivial file ({error}). "
-            f"Set CXX and CUDAHOSTCXX to a C++ compiler that CUDA {version} accepts."
+            f"{first} CXX and CUDAHOSTCXX to a C++ compiler that CUDA {version} accepts."
         )
 
     known = {int(n) for n in re.findall(r"compute_(\d+)", _run(nvcc, "--list-gpu-arch")[1])}
