@@ -38,7 +38,11 @@ def precision_of(dtype):
 def assert_close(actual, expected, tolerance=TOLERANCE["float32"], floor=0.0):
     """Compare pytrees. Integers, NaN and inf match exactly; the rest by relative error in norm.
 
-    `floor` is the least norm to measure against, for results that cancel to nothing.
+    In a large array the norm would overlook one unwritten row, so each element must also be within
+    `sqrt(tolerance) / 2` of the largest: 0.16% by default, and 6% in bfloat16. That is far above
+    the rounding of any one element, even where atomics sum terms that cancel.
+
+    `floor` is the least size to measure against, for results that cancel to nothing.
     """
     paths, _ = jax.tree.flatten_with_path(actual)
     wanted = [expected] if isinstance(actual, jax.Array | np.ndarray) else jax.tree.leaves(expected)
@@ -54,6 +58,8 @@ def assert_close(actual, expected, tolerance=TOLERANCE["float32"], floor=0.0):
         np.testing.assert_array_equal(got[~finite], want[~finite], err_msg=where)
         error, norm = np.linalg.norm(got[finite] - want[finite]), np.linalg.norm(want[finite])
         assert error <= tolerance * max(norm, floor), f"{where}: error {error:.3g}, norm {norm:.3g}"
+        bound = tolerance**0.5 / 2 * np.abs(want[finite]).max(initial=floor)
+        np.testing.assert_allclose(got, want, rtol=0, atol=bound, err_msg=where)
 
 
 def assert_paths_agree(fn, draw, tolerance=TOLERANCE["float32"], floor=0.0):

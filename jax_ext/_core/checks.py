@@ -1,9 +1,12 @@
 """Argument checks that every op shares. Each error names the op and the argument."""
 
+import contextlib
 import inspect
 import operator
+import os
+import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import checkify
+from jax.errors import InconclusiveDimensionOperation
+
+from jax_ext._core import _jax
 
 Implementation = Literal["cuda", "jnp"] | None
 OnOverflow = Literal["warn", "ignore"]
@@ -20,6 +25,7 @@ PerAxis = int | Sequence[int]
 
 INT32_MAX = 2**31 - 1
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+_DETERMINISM_FLAG = re.compile(r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops\b=?(\w*)")
 
 
 def one_of(op: str, name: str, value: Any, options: Collection[Any]) -> None:
@@ -37,7 +43,7 @@ def static_int(op: str, name: str, value: Any, low: int = 0, high: int = INT32_M
     try:
         number = operator.index(value)
     except TypeError:
-        got = "traced" if isinstance(value, jax.core.Tracer) else repr(value)
+        got = "traced" if isinstance(value, _jax.Tracer) else repr(value)
         raise TypeError(f"{op}: {name} is {got}, but must be a static integer") from None
     if not low <= number <= high:
         raise ValueError(f"{op}: {name} is {number}, but must be from {low} to {high}")
@@ -46,17 +52,24 @@ def static_int(op: str, name: str, value: Any, low: int = 0, high: int = INT32_M
 
 def static_float(op: str, name: str, value: Any) -> float:
     """`value` as a Python float."""
-    if isinstance(value, jax.core.Tracer | str | None) or np.ndim(value) != 0:
-        got = "traced" if isinstance(value, jax.core.Tracer) else repr(value)
+    if isinstance(value, _jax.Tracer | str | None) or np.ndim(value) != 0:
+        got = "traced" if isinstance(value, _jax.Tracer) else repr(value)
         raise TypeError(f"{op}: {name} is {got}, but must be a static number")
     return float(value)
 
 
 def static_bool(op: str, name: str, value: Any) -> bool:
-    if isinstance(value, jax.core.Tracer) or value not in (False, True):
-        got = "traced" if isinstance(value, jax.core.Tracer) else repr(value)
+    if isinstance(value, _jax.Tracer) or value not in (False, True):
+        got = "traced" if isinstance(value, _jax.Tracer) else repr(value)
         raise TypeError(f"{op}: {name} is {got}, but must be a static True or False")
     return bool(value)
+
+
+def deterministic(op: str, value: Any) -> bool:
+    """An op's `deterministic` option, which XLA's own flags for determinism turn on too."""
+    flags = dict(_DETERMINISM_FLAG.findall(os.environ.get("XLA_FLAGS", "")))  # the last one counts
+    by_flag = any(setting.lower() in ("", "true", "1") for setting in flags.values())
+    return static_bool(op, "deterministic", value) or by_flag
 
 
 def triple(op: str, name: str, value: Any, low: int, *, scalar: bool = True) -> Triple:
@@ -126,6 +139,29 @@ def shape(op: str, name: str, x: Any, wanted: Sequence[Any], why: str = "") -> N
     raise ValueError(f"{op}: {name} has shape {tuple(x.shape)}, but must be [{text}] {why}".strip())
 
 
+def symbolic_shape(arrays: Mapping[str, Any]) -> str | None:
+    """Names the first of the arrays, or pytrees, whose shape is symbolic, as in `jax.export`."""
+    for name, tree in arrays.items():
+        for leaf in jax.tree.leaves(tree):
+            if any(map(jax.export.is_symbolic_dim, getattr(leaf, "shape", ()))):
+                return f"{name} has the symbolic shape {leaf.shape}"
+    return None
+
+
+@contextlib.contextmanager
+def explaining_symbolic_shapes(op: str, arrays: Mapping[str, Any]) -> Iterator[None]:
+    """Where code fails for want of a static size, say so. The op's own errors pass unchanged."""
+    try:
+        yield
+    except (TypeError, ValueError, NotImplementedError, InconclusiveDimensionOperation) as error:
+        if str(error).startswith(f"{op}: ") or (found := symbolic_shape(arrays)) is None:
+            raise
+        raise ValueError(
+            f"{op}: {found}, but its sizes must be static. Pad it to a fixed size; an axis that "
+            "vmap maps over may stay symbolic."
+        ) from error
+
+
 def warn(message: str) -> None:
     """A RuntimeWarning that points at the caller's own code."""
     own = (str(Path(__file__).parents[1]) + "/", str(Path(jax.__file__).parent) + "/")
@@ -133,47 +169,3 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(own):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)
-
-
-@jax.custom_batching.custom_vmap
-def _largest_of_batch(x: Array) -> Array:
-    return x
-
-
-_largest_of_batch.def_vmap(lambda size, batched, x: (_largest_of_batch(x.max(0)), False))
-
-
-def _largest(x: Array) -> Array:
-    # checkify's own vmap rule sorts along the batch, which explicit sharding forbids.
-    explicit = jax.sharding.get_abstract_mesh().explicit_axes
-    return _largest_of_batch(jnp.max(x)) if explicit else jnp.max(x)
-
-
-def refuse_if(fault: Array, message: str) -> None:
-    """A fault in the data: a ValueError outside `jit`, and an error under `checkify`."""
-    if isinstance(fault, jax.core.Tracer):
-        checkify.debug_check(~_largest(fault.any()), message)
-    elif fault.any():
-        raise ValueError(message)
-
-
-def warn_if(op: str, count: Array, on_overflow: OnOverflow, message: str, **values: Any) -> None:
-    """A loss of data: a warning outside `jit`, and an error under `checkify`.
-
-    `message` is formatted with `count` and `values`, each at its largest over any batch axes.
-    """
-    one_of(op, "on_overflow", on_overflow, ("warn", "ignore"))
-    if on_overflow == "ignore" or count.size == 0:
-        return
-    fields = {name: _largest(x) for name, x in {"count": count, **values}.items()}
-    if isinstance(fields["count"], jax.core.Tracer):
-        checkify.debug_check(fields["count"] == 0, f"{op}: {message}", **fields)
-    elif fields["count"] > 0:
-        warn(f"{op}: {message.format(**fields)}")
-
-
-def overflow(op: str, what: str, dropped: Array, capacity: int, on_overflow: OnOverflow) -> None:
-    """Report `dropped` things that did not fit `capacity`."""
-    needed = jnp.minimum(dropped, INT32_MAX - capacity) + capacity
-    message = f"{{count}} {what} did not fit capacity={capacity}; capacity={{needed}} is needed"
-    warn_if(op, dropped, on_overflow, message, needed=needed)

@@ -6,11 +6,10 @@ from typing import Any
 import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad
 
-from jax_ext._core import sharding
+from jax_ext._core import _jax, sharding
 from jax_ext._core.checks import Implementation
-from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext._core.kernel import Arrays, Kernel, Shapes, require_collection, require_names
 from jax_ext._core.signature import Signature
 
 
@@ -35,6 +34,8 @@ class Differentiable:
         reference: Callable[..., Arrays] | None = None,
         **rules: Any,
     ):
+        require_collection(forward.name, "wrt", wrt)
+        require_collection(forward.name, "saved", saved)
         self.forward, self.wrt, self.saved = forward, wrt, saved
         self.backward = Kernel(
             f"{forward.name}_backward",
@@ -57,6 +58,10 @@ class Differentiable:
         **attrs: Any,
     ) -> Arrays:
         sig, arrays = self.forward.prepare(operands, implementation, batch_ndim, row_ndim, attrs)
+        require_names(self.forward.name, "wrt", self.wrt, operands)
+        require_names(
+            self.forward.name, "saved", self.saved, self.forward.result_names(sig, arrays)
+        )
         return (self.forward.apply if implementation == "jnp" else self._run)(sig, arrays)
 
     def _push(self, sig: Signature, primals: Sequence[Any]) -> tuple[Arrays, Any]:
@@ -76,12 +81,13 @@ class Differentiable:
             if not isinstance(g, SymbolicZero) and g.dtype != jax.dtypes.float0
         }
         operands = {name: kept[name] for name in sig.inputs} | kept | given
+        operands |= dict.fromkeys(self.backward.tables - operands.keys())
         found = self.backward(operands, outputs=wanted, **sig.options) if given and wanted else {}
         return ([found.get(f"d_{name}") for name in sig.inputs],)
 
     def _gradient_shapes(self, **keywords: Any) -> Shapes:
-        present = {name: keywords[name] for name in self.wrt if name in keywords}
-        return {f"d_{name}": (x.shape, x.dtype) for name, x in present.items()}
+        like = lambda x: None if x is None else (x.shape, x.dtype)
+        return {f"d_{name}": like(keywords.get(name)) for name in self.wrt}
 
     def autodiff(self, **keywords: Any) -> Arrays:
         """The default backward reference. Other keywords go on to the forward's."""
@@ -110,13 +116,14 @@ def define_jvp(kernel: Kernel) -> Callable[[Callable[..., Arrays]], None]:
             operands = dict(zip(sig.inputs, arrays, strict=True))
             results = kernel.apply(sig, arrays)
             pairs = zip(sig.inputs, tangents, strict=True)
-            moving = {name: t for name, t in pairs if not isinstance(t, ad.Zero)}
-            found = rule(sig, operands, results, moving)
-            zero = lambda y: ad.Zero(jax.typeof(y).to_tangent_aval())
-            changes = [found[name] if name in found else zero(y) for name, y in results.items()]
+            moving = {name: t for name, t in pairs if not isinstance(t, _jax.Zero)}
+            with _jax.standard_promotion():
+                found = rule(sig, operands, results, moving)
+            require_names(kernel.name, "its JVP rule", found, kernel.result_names(sig, arrays))
+            changes = [found[n] if n in found else _jax.zero_tangent(y) for n, y in results.items()]
             return list(results.values()), changes
 
-        ad.primitive_jvps[kernel.primitive] = jvp
+        _jax.define_jvp(kernel.primitive, jvp)
 
     return register
 
@@ -125,18 +132,23 @@ def define_transpose(kernel: Kernel) -> Callable[[Callable[..., Arrays]], None]:
     """Decorates `rule(sig, operands, linear, cotangents) -> {operand: cotangent}`.
 
     `operands` holds the known arrays, and `linear` the types of those to find cotangents for.
+    The rule must give one for each of those.
     """
 
     def register(rule: Callable[..., Arrays]) -> None:
         def transpose(cotangents: Any, *arrays: Any, sig: Signature) -> list[Any]:
             named = dict(zip(sig.inputs, arrays, strict=True))
-            linear = {name: x.aval for name, x in named.items() if ad.is_undefined_primal(x)}
+            linear = {name: x.aval for name, x in named.items() if _jax.is_linear_operand(x)}
             known = {name: x for name, x in named.items() if name not in linear}
             pairs = zip(sig.outputs, cotangents, strict=True)
-            given = {name: g for name, g in pairs if not isinstance(g, ad.Zero)}
-            found = rule(sig, known, linear, given) if given else {}
-            return [found.get(name) if name in linear else None for name in sig.inputs]
+            given = {name: g for name, g in pairs if not isinstance(g, _jax.Zero)}
+            if not given:
+                return [None] * len(arrays)
+            with _jax.standard_promotion():
+                found = rule(sig, known, linear, given)
+            require_names(kernel.name, "its transposition", linear, found)
+            return [found[name] if name in linear else None for name in sig.inputs]
 
-        ad.primitive_transposes[kernel.primitive] = transpose
+        _jax.define_transpose(kernel.primitive, transpose)
 
     return register

@@ -2,30 +2,45 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
-from jax.interpreters import partial_eval as pe
 
-from jax_ext._core import checks, lowering, sharding
+from jax_ext._core import _jax, checks, lowering, sharding
 from jax_ext._core.checks import Implementation
 from jax_ext._core.signature import Signature
 
 Arrays = dict[str, Array]
-Shapes = Mapping[str, tuple[Sequence[int], Any]]
+Shapes = Mapping[str, tuple[Sequence[int], Any] | None]
+
+_RESERVED = frozenset({"inputs", "outputs", "batch", "strategy", "workspace"})
+
+
+def require_collection(kernel: str, rule: str, names: Any) -> None:
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{kernel}: {rule} is {names!r}, but must be a collection of names")
+
+
+def require_names(kernel: str, rule: str, names: Iterable[str], known: Collection[str]) -> None:
+    """Refuse a misspelt name, which would otherwise be ignored in silence."""
+    for name in names:
+        if name not in known:
+            options = ", ".join(sorted(known))
+            raise ValueError(f"{kernel}: {rule} names {name!r}, but must name one of {options}")
 
 
 class Kernel:
     """A primitive that lowers to the custom call `jax_ext_<name>` on CUDA, and to jnp elsewhere.
 
     The rules describe one batch element. Each takes the operands and the attributes as keywords:
-    arrays for `reference`, and their shapes and dtypes for the rest. An operand that a call leaves
-    out, or passes as None, is not passed on.
+    arrays for `reference`, and their shapes and dtypes for the rest. An operand that is None is
+    not passed on.
+
+    Every name given here is checked in each call. So a call passes None for an operand that it
+    leaves out, and `shapes` gives None for a result that this call does not have.
 
     Args:
       shapes: returns `{result: (shape, dtype)}`.
@@ -60,6 +75,8 @@ class Kernel:
         worthwhile: Callable[..., bool] | None = None,
         strategy: Callable[..., str] | None = None,
     ):
+        for rule, names in dict(tables=tables, optional=optional, carried=carried).items():
+            require_collection(name, rule, names)
         self.name, self.target = name, f"jax_ext_{name}"
         self.shapes, self.reference = shapes, reference
         self.tables, self.optional, self.aliases = frozenset(tables), optional, aliases or {}
@@ -67,15 +84,12 @@ class Kernel:
         self.carried, self.strategy = carried, strategy
         self._eager = functools.lru_cache(256)(lambda sig: jax.jit(self._binder(sig)))
 
-        self.primitive = p = Primitive(self.target)
-        p.multiple_results = True
-        p.def_impl(self._run_eagerly)
-        p.def_abstract_eval(self.result_types)
-        mlir.register_lowering(p, functools.partial(lowering.elsewhere, self))
-        mlir.register_lowering(p, functools.partial(lowering.on_cuda, self), platform="cuda")
-        batching.fancy_primitive_batchers[p] = self._batch
-        ad.primitive_jvps[p] = self._jvp_of_reference
-        pe.dce_rules[p] = self._drop_unused
+        self.primitive = p = _jax.primitive(self.target, self._run_eagerly, self.result_types)
+        _jax.define_lowering(p, functools.partial(lowering.elsewhere, self))
+        _jax.define_lowering(p, functools.partial(lowering.on_cuda, self), platform="cuda")
+        _jax.define_batching(p, self._batch)
+        _jax.define_jvp(p, self._jvp_of_reference)
+        _jax.define_pruning(p, self._drop_unused)
 
     def __call__(
         self,
@@ -92,6 +106,7 @@ class Kernel:
         `outputs` picks the results to return; all by default.
         """
         sig, arrays = self.prepare(operands, implementation, batch_ndim, row_ndim, attrs)
+        require_names(self.name, "outputs", outputs or (), self.result_names(sig, arrays))
         return self.apply(sig, arrays, outputs)
 
     def prepare(
@@ -104,6 +119,7 @@ class Kernel:
     ) -> tuple[Signature, list[Array]]:
         """The signature of a call, and its operands in order, sharded alike."""
         checks.implementation(self.name, implementation)
+        self._check_attributes(attrs, operands)
         given = {name: x for name, x in operands.items() if x is not None}
         # The handler reads the leading axes off its first operand, so tables go last.
         inputs = tuple(sorted(given, key=lambda name: name in self.tables))
@@ -111,7 +127,29 @@ class Kernel:
         sig = Signature(inputs, (), batch_ndim, row_ndim, implementation, attributes)
         arrays = [given[name] for name in inputs]
         arrays = sharding.align(arrays, [self.leading(sig, name) for name in inputs])
-        return sig.replace(outputs=tuple(self.shapes(**self.element(sig, arrays)))), arrays
+        shapes = self.shapes(**self.element(sig, arrays))
+        require_names(self.name, "tables", self.tables, {*operands, *shapes})
+        require_names(self.name, "optional", self.optional, shapes)
+        require_names(self.name, "carried", self.carried, operands)
+        require_names(self.name, "aliases", self.aliases, operands)
+        require_names(self.name, "aliases", self.aliases.values(), shapes)
+        return sig.replace(outputs=tuple(name for name in shapes if shapes[name])), arrays
+
+    def result_names(self, sig: Signature, arrays: Sequence[Array]) -> Collection[str]:
+        """The results of a call, and those that `shapes` says it lacks."""
+        return self.shapes(**self.element(sig, arrays)).keys()
+
+    def _check_attributes(self, attrs: Mapping[str, Any], operands: Collection[str]) -> None:
+        """Refuse what the custom call would not carry as it is, such as a tuple of floats."""
+        if clashes := attrs.keys() & {*_RESERVED, *operands}:
+            raise ValueError(f"{self.name}: an attribute cannot be named {min(clashes)!r}")
+        for name, value in attrs.items():
+            whole = isinstance(value, tuple) and all(isinstance(x, int) for x in value)
+            if not whole and not isinstance(value, int | float | str | None):
+                raise TypeError(
+                    f"{self.name}: the attribute {name} is {value!r}, but must be a Python int, "
+                    "bool, float or string, or a tuple of ints"
+                )
 
     def apply(
         self, sig: Signature, arrays: Sequence[Array], outputs: Collection[str] | None = None
@@ -139,7 +177,7 @@ class Kernel:
 
     def result_types(self, *avals: Any, sig: Signature) -> list[Any]:
         first, element = avals[0], self.element(sig, avals)
-        if self.indexed is not None:
+        if self.indexed and not checks.symbolic_shape(dict(zip(sig.inputs, avals, strict=True))):
             length = math.prod(first.shape[: sig.batch_ndim]) * self.indexed(**element)
             if length > checks.INT32_MAX:
                 raise ValueError(
@@ -150,7 +188,7 @@ class Kernel:
         spec = sharding.leading_spec(avals, [self.leading(sig, name) for name in sig.inputs])
         shapes, results = self.shapes(**element), []
         for name in sig.outputs:
-            own, dtype = shapes[name]
+            own, dtype = shapes[name]  # type: ignore[misc]
             count = self.leading(sig, name)
             has_rows = bool(self.tables) and name not in self.tables
             shape = (*first.shape[:count], *(own[1:] if has_rows else own))
@@ -163,6 +201,8 @@ class Kernel:
     def run_reference(self, *arrays: Array, sig: Signature) -> list[Array]:
         """The reference, mapped over the batch axes."""
         types = self.result_types(*map(jax.typeof, arrays), sig=sig)
+        if all(t.size == 0 for t in types):  # as under a vmap over nothing
+            return [sharding.zeros_of(t) for t in types]
 
         def one(*xs: Array) -> list[Array]:
             named = dict(zip(sig.inputs, xs, strict=True))
@@ -177,7 +217,9 @@ class Kernel:
         mapped = one
         for _ in range(sig.batch_ndim):
             mapped = jax.vmap(mapped)
-        results = sharding.automatically(mapped, types)(*arrays)
+        operands = dict(zip(sig.inputs, arrays, strict=True))
+        with _jax.standard_promotion(), checks.explaining_symbolic_shapes(self.name, operands):
+            results = sharding.automatically(mapped, types)(*arrays)
         return [sharding.vary_like(y, t) for y, t in zip(results, types, strict=True)]
 
     def _binder(self, sig: Signature) -> Callable[..., Sequence[Array]]:
@@ -199,7 +241,7 @@ class Kernel:
         moved = []
         for name, x, dim in zip(sig.inputs, arrays, dims, strict=True):
             if not (as_rows and name in self.tables):
-                x = batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+                x = _jax.batch_first(x, dim, axis)
                 x = jax.numpy.moveaxis(x, 0, place)
             moved.append(x)
         sig = sig.replace(
@@ -209,22 +251,20 @@ class Kernel:
 
     def _jvp_of_reference(self, arrays: Any, tangents: Any, *, sig: Signature) -> tuple[Any, Any]:
         # Under a custom_vjp only higher derivatives come here.
-        moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
+        moving = [i for i, t in enumerate(tangents) if not isinstance(t, _jax.Zero)]
 
         def of_moving(*xs: Array) -> list[Array]:
             moved = dict(zip(moving, xs, strict=True))
             return self.run_reference(*(moved.get(i, x) for i, x in enumerate(arrays)), sig=sig)
 
         _, changes = jax.jvp(of_moving, [arrays[i] for i in moving], [tangents[i] for i in moving])
-        zero = lambda t: ad.Zero(jax.typeof(t)) if t.dtype == jax.dtypes.float0 else t
+        zero = lambda t: _jax.Zero(jax.typeof(t)) if t.dtype == jax.dtypes.float0 else t
         return self.primitive.bind(*arrays, sig=sig), [zero(t) for t in changes]
 
-    def _drop_unused(self, used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-        eqn = rest[-1]  # from jax 0.12, the live inputs come before it
+    def _drop_unused(self, used: list[bool], eqn: Any) -> Any:
         if not any(used):
-            return [False] * len(eqn.invars), None
+            return None
         sig = eqn.params["sig"]
         kept = [i for i, name in enumerate(sig.outputs) if used[i] or name not in self.optional]
         sig = sig.replace(outputs=tuple(sig.outputs[i] for i in kept))
-        smaller = eqn.replace(outvars=[eqn.outvars[i] for i in kept], params=dict(sig=sig))
-        return [True] * len(eqn.invars), smaller
+        return eqn.replace(outvars=[eqn.outvars[i] for i in kept], params=dict(sig=sig))

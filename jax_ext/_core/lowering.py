@@ -11,19 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.mlir import lower_with_sharding_in_types
-from jax.interpreters import mlir
 
-from jax_ext._core import checks, extension, sharding
+from jax_ext._core import _jax, checks, extension, sharding
 from jax_ext._core.signature import Signature
 
 if TYPE_CHECKING:
     from jax_ext._core.kernel import Kernel
 
 
-def elsewhere(kernel: Kernel, ctx: mlir.LoweringRuleContext, *values: Any, sig: Signature) -> Any:
+def elsewhere(kernel: Kernel, ctx: Any, *values: Any, sig: Signature) -> Any:
     if sig.implementation == "cuda":
-        platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
+        platforms = ", ".join(_jax.platforms(ctx))
         raise ValueError(
             f'{kernel.name}: implementation="cuda" needs an NVIDIA GPU, but this computation is '
             f"for {platforms}. Pass implementation=None to fall back to jnp there."
@@ -37,6 +35,12 @@ def on_cuda(kernel: Kernel, ctx: Any, *values: Any, sig: Signature) -> Any:
             raise RuntimeError(f'{kernel.name}: implementation="cuda" cannot run: {obstacle}')
         _warn_once(f"Running plain jnp on the GPU, which is slower: {obstacle}")
         return _reference(kernel, ctx, values, sig)
+    if found := checks.symbolic_shape(dict(zip(sig.inputs, ctx.avals_in, strict=True))):
+        reason = f"{found}, but every size must be static for the CUDA kernel"
+        if sig.implementation == "cuda":
+            raise ValueError(f"{kernel.name}: {reason}")
+        _warn_once(f"{kernel.name}: running plain jnp on the GPU, which is slower: {reason}")
+        return _reference(kernel, ctx, values, sig)
     if any(aval.size == 0 for aval in (*ctx.avals_in, *ctx.avals_out)):
         return _reference(kernel, ctx, values, sig)
     sizes = kernel.element(sig, ctx.avals_in)
@@ -45,7 +49,7 @@ def on_cuda(kernel: Kernel, ctx: Any, *values: Any, sig: Signature) -> Any:
         return _reference(kernel, ctx, values, sig)
     if (parts := _row_parts(ctx, sig)) > 1:
         split = functools.partial(_in_parts, kernel, sig, parts)
-        return mlir.lower_fun(sharding.automatically(split, ctx.avals_out))(ctx, *values)
+        return _jax.lower_function(sharding.automatically(split, ctx.avals_out))(ctx, *values)
     if kernel.strategy:
         chosen = kernel.strategy(outputs=sig.outputs, **sizes)
         sig = sig.replace(attributes=(*sig.attributes, ("strategy", chosen)))
@@ -58,7 +62,7 @@ def _warn_once(message: str) -> None:
 
 
 def _reference(kernel: Kernel, ctx: Any, values: Sequence[Any], sig: Signature) -> Any:
-    return mlir.lower_fun(functools.partial(kernel.run_reference, sig=sig))(ctx, *values)
+    return _jax.lower_function(functools.partial(kernel.run_reference, sig=sig))(ctx, *values)
 
 
 def _row_parts(ctx: Any, sig: Signature) -> int:
@@ -70,7 +74,7 @@ def _row_parts(ctx: Any, sig: Signature) -> int:
         local = first.sharding.shard_shape(first.shape)
         return first.shape[sig.batch_ndim] // local[sig.batch_ndim]
     batch = math.prod(first.shape[: sig.batch_ndim])
-    devices = sharding.partitions(ctx)
+    devices = _jax.partitions(ctx)
     return math.gcd(first.shape[sig.batch_ndim], devices // math.gcd(devices, batch))
 
 
@@ -103,7 +107,7 @@ def _workspace(kernel: Kernel, ctx: Any, sig: Signature) -> list[Any]:
     if kernel.workspace is None:
         return []
     first, element = ctx.avals_in[0], kernel.element(sig, ctx.avals_in)
-    batch_shape, devices = first.shape[: sig.batch_ndim], sharding.partitions(ctx)
+    batch_shape, devices = first.shape[: sig.batch_ndim], _jax.partitions(ctx)
     shards = {-(-math.prod(batch_shape) // n) for n in range(1, devices + 1) if devices % n == 0}
     each = max(-(-kernel.workspace(batch=batch, **element) // batch) for batch in shards)
     if each == 0:
@@ -148,4 +152,4 @@ def _custom_call(kernel: Kernel, ctx: Any, values: Sequence[Any], sig: Signature
     encoded = {name: _encode(value) for name, value in attrs.items() if value is not None}
     results: Any = rule(ctx.replace(avals_out=types), *values, **encoded)
     pairs = zip(results, ctx.avals_out, strict=False)
-    return [lower_with_sharding_in_types(ctx, y, aval) for y, aval in pairs]
+    return [_jax.constrain_sharding(ctx, y, aval) for y, aval in pairs]

@@ -4,11 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jax_ext._core import checks
 
 DROP: dict[str, Any] = dict(mode="drop", wrap_negative_indices=False)
+FEW_ROWS = 2**12  # the most that are summed in float32, one after another
 
 
 def table_shape(data: Any, ids: Any, size: int) -> tuple[int, ...]:
@@ -63,7 +65,36 @@ def _take_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array
 def total(data: Array, ids: Array, size: int) -> Array:
     """Sums by id, left in the dtype that they accumulate in."""
     data = for_sums(data)
-    return jnp.zeros(table_shape(data, ids, size), data.dtype).at[ids].add(data, **DROP)
+    return add(jnp.zeros(table_shape(data, ids, size), data.dtype), data, ids)
+
+
+def add(table: Array, data: Array, ids: Array) -> Array:
+    """`table` with the rows of `data` added at `ids`.
+
+    A scatter adds one row after another, so in float32 a long segment drifts, and a sum of ones
+    stops at 2**24. Many rows are therefore summed in float64, where the device has it.
+    """
+    few = not jax.export.is_symbolic_dim(ids.size) and ids.size <= FEW_ROWS
+    return (_add if few or data.dtype != np.float32 else _add_many)(table, data, ids)
+
+
+def _add(table: Array, data: Array, ids: Array) -> Array:
+    return table.at[ids].add(data, **DROP)
+
+
+def _add_in_float64(table: Array, data: Array, ids: Array) -> Array:
+    with jax.enable_x64():
+        return _add(table.astype(np.float64), data.astype(np.float64), ids).astype(table.dtype)
+
+
+@jax.custom_jvp
+def _add_many(table: Array, data: Array, ids: Array) -> Array:
+    wide = dict(cpu=_add_in_float64, cuda=_add_in_float64)
+    return jax.lax.platform_dependent(table, data, ids, default=_add, **wide)
+
+
+# Derivatives are transposed where x64 may be off, so they stay in float32.
+_add_many.defjvp(lambda xs, changes: (_add_many(*xs), _add(changes[0], changes[1], xs[2])))
 
 
 def extremum(data: Array, ids: Array, size: int, smallest: bool) -> Array:

@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from jax_ext._core import _jax
 
 
 def explicit_mesh(avals: Sequence[Any]) -> Any:
@@ -33,7 +34,7 @@ def sharded_as(mesh: Any, spec: Sequence[Any], ndim: int) -> NamedSharding:
 
 
 def _vary(x: Array, axes: frozenset) -> Array:
-    missing = axes - jax.typeof(x).manual_axis_type.varying
+    missing = axes - _jax.varying_axes(x)
     return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
@@ -42,8 +43,13 @@ def vary_like(x: Array, other: Any) -> Array:
 
     A constant needs this to be the first carry of a loop whose body mixes data in.
     """
-    aval = other if hasattr(other, "manual_axis_type") else jax.typeof(other)
-    return _vary(x, aval.manual_axis_type.varying)
+    return _vary(x, _jax.varying_axes(other))
+
+
+def zeros_of(aval: Any) -> Array:
+    """Zeros of a type, with its sharding and its varying axes."""
+    placed = aval.sharding if explicit_mesh([aval]) else None
+    return vary_like(jax.numpy.zeros(aval.shape, aval.dtype, out_sharding=placed), aval)
 
 
 def align(arrays: Sequence[Array], leading: Sequence[int]) -> list[Array]:
@@ -53,7 +59,7 @@ def align(arrays: Sequence[Array], leading: Sequence[int]) -> list[Array]:
     a replicated operand over devices.
     """
     avals = [jax.typeof(x) for x in arrays]
-    varying = frozenset().union(*(a.manual_axis_type.varying for a in avals))
+    varying = frozenset().union(*map(_jax.varying_axes, avals))
     mesh = explicit_mesh(avals)
     spec = leading_spec(avals, leading) if mesh else ()
     aligned = []
@@ -82,17 +88,6 @@ def automatically(fn: Callable[..., Any], results: Sequence[Any]) -> Callable[..
     return wrapped
 
 
-def partitions(ctx: mlir.LoweringRuleContext) -> int:
-    """Into how many pieces the compiler may still cut the operation being lowered."""
-    axes: Any = ctx.module_context.axis_context
-    if hasattr(axes, "manual_axes"):  # inside shard_map
-        count = axes.mesh.size
-        for name in axes.manual_axes:
-            count //= axes.mesh.shape[name]
-        return count
-    return getattr(axes, "num_devices", 1)
-
-
 def batch_attributes(batch_ndim: int, inputs: Sequence[Any], outputs: Sequence[Any]) -> dict:
     """The attributes that let XLA cut a custom call along its batch axes, and only those."""
     sizes = list(inputs[0].shape[:batch_ndim])
@@ -111,6 +106,6 @@ def batch_attributes(batch_ndim: int, inputs: Sequence[Any], outputs: Sequence[A
     replicated = f" need_replication={{{whole}}}" if whole else ""
     rule = f"#sdy.op_sharding_rule<({lhs})->({rhs}) {{{extents}}}{replicated}, custom>"
     return {
-        "sdy.sharding_rule": mlir.ir.Attribute.parse(rule),
-        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(batch_ndim)}),
+        "sdy.sharding_rule": _jax.parse_attribute(rule),
+        "mhlo.frontend_attributes": _jax.to_attribute({"num_batch_dims": str(batch_ndim)}),
     }

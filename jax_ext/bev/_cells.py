@@ -13,6 +13,8 @@ from jax.typing import ArrayLike
 from jax_ext import scatter
 from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
+from jax_ext._core.containers import STATIC, container
+from jax_ext._core.operation import operation
 
 
 def static_sizes(op: str, name: str, value: Any, axes: str) -> tuple[int, ...]:
@@ -22,7 +24,7 @@ def static_sizes(op: str, name: str, value: Any, axes: str) -> tuple[int, ...]:
     return tuple(checks.static_int(op, f"{name}[{k}]", value[k]) for k in range(len(axes)))
 
 
-@jax.tree_util.register_dataclass
+@container
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """The cells of a fixed rig, with their sort. It goes wherever cells go. Make one with `plan`.
@@ -34,8 +36,8 @@ class Plan:
     """
 
     points: scatter.Plan
-    grid: tuple[int, ...] = dataclasses.field(metadata=dict(static=True))
-    collapse_z: bool = dataclasses.field(metadata=dict(static=True))
+    grid: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+    collapse_z: bool = dataclasses.field(metadata=STATIC)
 
 
 Cells = ArrayLike | Plan
@@ -63,7 +65,7 @@ class Located:
         return math.prod(self.pooled_shape)
 
     def unflatten(self, pooled: Array) -> Array:
-        return pooled.reshape(len(pooled), *self.pooled_shape, pooled.shape[-1])
+        return pooled.reshape(pooled.shape[0], *self.pooled_shape, pooled.shape[-1])
 
 
 def _flat_cells(cells: Array, grid: tuple[int, ...], collapse_z: bool) -> Array:
@@ -94,14 +96,16 @@ def locate(op: str, cells: Cells, grid: Sequence[int], collapse_z: bool) -> Loca
     if xyz.ndim < 2 or xyz.shape[-1] != 3:
         raise ValueError(f"{op}: cells has shape {xyz.shape}, but must be [B, ..., 3]")
     located = Located(_flat_cells(xyz, grid, collapse_z), grid, collapse_z)
-    if len(xyz) * located.size > checks.INT32_MAX:
+    batch = xyz.shape[0]
+    if not jax.export.is_symbolic_dim(batch) and batch * located.size > checks.INT32_MAX:
         raise ValueError(
-            f"{op}: grid {grid} has {len(xyz) * located.size} cells in a batch of {len(xyz)}, "
+            f"{op}: grid {grid} has {batch * located.size} cells in a batch of {batch}, "
             "but must have fewer than 2**31"
         )
     return located
 
 
+@operation("cells")
 def plan(
     cells: Cells,
     grid: Sequence[int],

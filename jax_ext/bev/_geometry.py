@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks
+from jax_ext._core import checks, grids
+from jax_ext._core.operation import operation
 from jax_ext.bev._cells import static_sizes
 
 # Past every grid, and exact in float32.
@@ -34,6 +34,7 @@ def _apply(matrix: Array, vectors: Array) -> Array:
     return (matrix[:, :, None, None] * vectors[..., None, :]).sum(-1)
 
 
+@operation("intrinsics", "cam_to_ego", "depths", "image_transform")
 def frustum_points(
     intrinsics: ArrayLike,
     cam_to_ego: ArrayLike,
@@ -86,6 +87,12 @@ def frustum_points(
     return pose[:, :, None, None, None, :3, 3] + z[:, None, None, None] * rays[:, :, None]
 
 
+def _on_host(points: Any = None, lower: Any = None, cell_size: Any = 1, **_: Any) -> dict[str, Any]:
+    grids.require_positive("to_cells", "cell_size", cell_size)
+    return grids.from_corner(points, lower)
+
+
+@operation("points", "lower", "cell_size", on_host=_on_host)
 def to_cells(
     points: ArrayLike,
     lower: ArrayLike | Sequence[float],
@@ -97,6 +104,9 @@ def to_cells(
 
     `lower` is the grid's corner and `cell_size` is positive; each is a number or (x, y, z). A
     coordinate that is NaN or infinite gives -1, which is outside every grid.
+
+    `lower` is subtracted from float64 NumPy points in float64, so map coordinates stay exact.
+    `jit` rounds its arguments to float32 first: subtract the origin before passing points to it.
 
     "trunc" rounds towards zero, so points up to one cell below `lower` land in cell 0. BEVDepth
     and BEVFusion do that, and their checkpoints need it.
@@ -113,10 +123,6 @@ def to_cells(
     for name, x in dict(lower=corner, cell_size=step).items():
         if x.ndim > 0:
             checks.shape(op, name, x, [3], "or a number")
-    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves([cell_size])):
-        with jax.ensure_compile_time_eval():
-            if not (jnp.asarray(cell_size) > 0).all():
-                raise ValueError(f"{op}: cell_size is {cell_size}, but must be positive")
-    scaled = (xyz - corner) / step
+    scaled = grids.in_cells(xyz - corner, step)
     rounded = jnp.floor(scaled) if rounding == "floor" else jnp.trunc(scaled)
     return jnp.where(jnp.isfinite(scaled), rounded.clip(-_FAR, _FAR), -1).astype(jnp.int32)

@@ -13,6 +13,7 @@ from jax_ext._core import checks, runs, segments, sharding, workspace
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel
+from jax_ext._core.operation import operation
 from jax_ext.bev._cells import Cells, locate
 
 
@@ -59,6 +60,7 @@ _splat = Differentiable(
 )
 
 
+@operation("depth", "context", "cells")
 def lift_splat(
     depth: ArrayLike,
     context: ArrayLike,
@@ -98,7 +100,7 @@ def lift_splat(
 
     # Summing down image columns beats sorting, but only where they share their cells.
     flat = located.collapse_z or located.grid[2] == 1
-    by_columns = not checks.static_bool(op, "deterministic", deterministic) and flat
+    by_columns = not checks.deterministic(op, deterministic) and flat
     points = located.points
     where = segments.plan_operands(points) if isinstance(points, scatter.Plan) else dict(ids=points)
     operands = dict(depth=weights, context=rows) | where

@@ -10,9 +10,11 @@ from jax.typing import ArrayLike
 from jax_ext import scatter
 from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
+from jax_ext._core.operation import operation
 from jax_ext.bev._cells import Cells, locate
 
 
+@operation("features", "cells")
 def voxel_pool(
     features: ArrayLike,
     cells: Cells,
@@ -40,7 +42,7 @@ def voxel_pool(
     """
     op = "voxel_pool"
     checks.implementation(op, implementation)
-    checks.static_bool(op, "deterministic", deterministic)
+    checks.deterministic(op, deterministic)
     (x,) = checks.floats(op, features=features)
     located = locate(op, cells, grid, collapse_z)
     why = f"to match cells, of shape {(*located.shape, 3)}"
@@ -50,6 +52,7 @@ def voxel_pool(
     return located.unflatten(jax.vmap(pool)(x, located.points))
 
 
+@operation("pooled", "cells")
 def voxel_unpool(
     pooled: ArrayLike,
     cells: Cells,
@@ -69,11 +72,11 @@ def voxel_unpool(
     """
     op = "voxel_unpool"
     checks.implementation(op, implementation)
-    checks.static_bool(op, "deterministic", deterministic)
+    checks.deterministic(op, deterministic)
     (x,) = checks.floats(op, pooled=pooled)
     located = locate(op, cells, grid, collapse_z)
     why = f"to match grid {located.grid} and cells, of shape {(*located.shape, 3)}"
     checks.shape(op, "pooled", x, [located.shape[0], *located.pooled_shape, "C"], why)
     options: dict[str, Any] = dict(deterministic=deterministic, implementation=implementation)
     read = lambda table, ids: scatter.gather(table, ids, **options)
-    return jax.vmap(read)(x.reshape(len(x), located.size, x.shape[-1]), located.points)
+    return jax.vmap(read)(x.reshape(x.shape[0], located.size, x.shape[-1]), located.points)

@@ -5,11 +5,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext._core import checks
+from jax_ext._core.operation import operation
 
 # Beyond this the largest coordinate already rounds to 1, in float64 too. Its square fits float32.
 _FARTHEST = 2.0**60
 
 
+@operation("x")
 def contract(x: ArrayLike) -> Array:
     """All of space within [-1, 1], so that a grid can cover an unbounded scene.
 

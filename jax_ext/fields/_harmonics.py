@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext._core import checks
+from jax_ext._core.operation import operation
 
 _HIGHEST_DEGREE = 4
 
@@ -23,6 +24,7 @@ def _normalised(directions: Array) -> tuple[Array, Array]:
     return jnp.where(zero, 0, unit), (~zero[..., 0]).astype(directions.dtype)
 
 
+@operation("directions")
 def spherical_harmonics(directions: ArrayLike, degree: int) -> Array:
     """The real, orthonormal spherical harmonics of each direction, up to `degree`.
 

@@ -15,10 +15,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, workspace
+from jax_ext._core import _jax, checks, workspace
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext._core.operation import operation
 from jax_ext._core.signature import Signature
 from jax_ext.fields import _hash_reference
 
@@ -29,7 +30,9 @@ _MOST_RESOLUTION = 2**24
 
 def _encoded_shape(positions: Any, table: Any, derivatives: tuple[int, ...], **_: Any) -> Shapes:
     levels, _rows, features = table.shape
-    return dict(encoded=((len(positions), len(derivatives), levels * features), positions.dtype))
+    return dict(
+        encoded=((positions.shape[0], len(derivatives), levels * features), positions.dtype)
+    )
 
 
 def _table_shape(encoded: Any, resolutions: tuple[int, ...], rows: int, **_: Any) -> Shapes:
@@ -141,6 +144,7 @@ def _spread_transpose(sig: Signature, operands: Arrays, linear: Any, cotangents:
     return _encode(operands | cotangents, **sig.options)
 
 
+@operation("table", "positions")
 def hash_encode(
     table: ArrayLike,
     positions: ArrayLike,
@@ -188,7 +192,7 @@ def hash_encode(
         )
     checks.static_int(op, "the table's number of levels", levels, 1, _MOST_LEVELS)
     checks.static_int(op, "the table's number of rows", rows, 1)
-    given = resolutions if isinstance(resolutions, jax.core.Tracer) else jax.device_get(resolutions)
+    given = resolutions if _jax.is_traced(resolutions) else jax.device_get(resolutions)
     sizes = tuple(checks.static_int(op, "a resolution", r, 1, _MOST_RESOLUTION) for r in given)
 
     dtype = jnp.result_type(table, positions)
@@ -203,6 +207,6 @@ def hash_encode(
         resolutions=sizes,
         rows=rows,
         derivatives=(0,),
-        deterministic=checks.static_bool(op, "deterministic", deterministic),
+        deterministic=checks.deterministic(op, deterministic),
     )
     return found["encoded"].squeeze(-2).astype(dtype)

@@ -72,7 +72,9 @@ def encode(
         weight[..., None] * read(table, row)[:, :, None]
         for row, weight in _corners(positions, resolutions, rows, derivatives)
     )
-    total = total.transpose(1, 2, 0, 3).reshape(len(positions), len(derivatives), levels * features)
+    total = total.transpose(1, 2, 0, 3).reshape(
+        positions.shape[0], len(derivatives), levels * features
+    )
     return dict(encoded=jnp.where(is_number(positions), total, 0))
 
 

@@ -10,7 +10,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ext import sparse
-from jax_ext._core import checks
+from jax_ext._core import _jax, checks
 from jax_ext._core.checks import Implementation, PerAxis
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -78,6 +78,7 @@ class SparseBatchNorm(nnx.BatchNorm):
     [[-1.0], [1.0], [0.0]]
     """
 
+    @_jax.standard_promotion()
     def __call__(  # type: ignore[override]
         self,
         features: ArrayLike,

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Kernel
+from jax_ext._core.operation import operation
 from jax_ext.pixels import _checks
 from jax_ext.pixels._formats import Format, decode, encode
 
@@ -62,6 +63,7 @@ def _run(
     )["result"][..., 0]
 
 
+@operation("a", "b", on_host=_checks.words)
 def subtract(
     a: ArrayLike,
     b: ArrayLike,
@@ -87,6 +89,7 @@ def subtract(
     return _run("subtract", a, b, formats, clamp, implementation)
 
 
+@operation("a", "b", on_host=_checks.words)
 def add(
     a: ArrayLike,
     b: ArrayLike,

@@ -13,6 +13,7 @@ from jax_ext._core import checks, workspace
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel
+from jax_ext._core.operation import operation
 from jax_ext.pixels import _checks
 from jax_ext.pixels._filter import DOUBLED_TOTAL, HALVED_TOTAL, double, halve, level_shapes
 from jax_ext.pixels._formats import decode, encode
@@ -151,6 +152,7 @@ def _operands(images: Any, masks: Any) -> tuple[Array, Array]:
     return jnp.asarray(images), jnp.asarray(masks)
 
 
+@operation("images", "masks")
 def blend(
     images: ArrayLike,
     masks: ArrayLike,

@@ -30,6 +30,19 @@ def literal(op: str, name: str, value: int, dtype: Any) -> Array:
     return jnp.asarray(np.array(checks.static_int(op, name, value, 0, np.iinfo(dtype).max), dtype))
 
 
+def words(a: Any = None, **given: Any) -> dict[str, Any]:
+    """A Python int beside `a` in the dtype of `a`, if it fits; `jit` would make it an int32."""
+    dtype = getattr(a, "dtype", None)
+    if dtype is None or dtype.kind not in "uf":
+        return {}
+    ints = {name: given[name] for name in ("b", "factor") if type(given.get(name)) is int}
+    return {
+        n: np.array(x, dtype)
+        for n, x in ints.items()
+        if dtype.kind == "f" or 0 <= x <= np.iinfo(dtype).max
+    }
+
+
 def packed(op: str, name: str, value: Any) -> Array:
     if type(value) is int:
         return literal(op, name, value, np.uint32)

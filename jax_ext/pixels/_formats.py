@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext._core import checks
+from jax_ext._core.operation import operation
 from jax_ext.pixels import _checks
 
 Format = Literal["rgba", "rgb210"]
@@ -33,6 +34,7 @@ def encode(channels: Sequence[Any], format: Format, clamp: bool = True) -> Array
     return r | g << 8 | b << 16 | a << 24
 
 
+@operation("channels")
 def pack(channels: ArrayLike, format: Format, *, clamp: bool = True) -> Array:
     """Pack integer channels `[..., 4]`, as (r, g, b, a), into uint32 pixels `[...]`.
 
@@ -55,6 +57,7 @@ def pack(channels: ArrayLike, format: Format, *, clamp: bool = True) -> Array:
     return jnp.asarray(encode([x[..., c] for c in range(4)], format, clamp))
 
 
+@operation("pixels")
 def unpack(pixels: ArrayLike, format: Format) -> Array:
     """The channels `[..., 4]`, as (r, g, b, a), of uint32 pixels `[...]`.
 

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jax_ext._core import checks, workspace
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext._core.operation import operation
 from jax_ext.pixels import _checks
 from jax_ext.pixels._filter import double, halve, level_shapes
 from jax_ext.pixels._formats import Format, decode, encode
@@ -40,7 +41,7 @@ def _pixels(colors: Array, solid: Array, format: Format) -> Array:
 
 def _split_reference(image: Array, levels: int) -> Arrays:
     if image.size == 0:
-        return {name: jnp.zeros(*kind) for name, kind in _split_shapes(image, levels).items()}
+        return _named([jnp.zeros(shape, np.uint32) for shape in level_shapes(image.shape, levels)])
     fine, pyramid = _planes(image, "rgba"), []
     for _ in range(levels):
         coarse = _mean(halve(fine))
@@ -94,6 +95,7 @@ def _image(op: str, name: str, value: Any) -> Array:
     return image
 
 
+@operation("image")
 def laplacian_pyramid(
     image: ArrayLike, levels: int, *, implementation: Implementation = None
 ) -> list[Array]:
@@ -118,6 +120,7 @@ def laplacian_pyramid(
     return list(_split({"image": image}, implementation=implementation, levels=levels).values())
 
 
+@operation("pyramid")
 def collapse(pyramid: Sequence[ArrayLike], *, implementation: Implementation = None) -> Array:
     """The `"rgba"` image `[H, W]` that a pyramid from `laplacian_pyramid` stands for.
 

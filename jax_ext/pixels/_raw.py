@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_ext._core.operation import operation
 from jax_ext.pixels import _checks
 
 _INTEGERS = ("uint8", "uint32")
@@ -31,6 +32,7 @@ def _operands(
     return jnp.asarray(a, dtype), jnp.asarray(b, dtype)
 
 
+@operation("a", "b", on_host=_checks.words)
 def add_raw(a: ArrayLike, b: ArrayLike) -> Array:
     """`a + b` for uint8 or uint32 words, which wrap, or float32 pairs `[..., 2]`.
 
@@ -44,6 +46,7 @@ def add_raw(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.add(*_operands("add_raw", a, b))
 
 
+@operation("a", "b", on_host=_checks.words)
 def subtract_raw(a: ArrayLike, b: ArrayLike) -> Array:
     """`a - b`, for operands as in `add_raw`.
 
@@ -55,6 +58,7 @@ def subtract_raw(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.subtract(*_operands("subtract_raw", a, b))
 
 
+@operation("a", "b", on_host=_checks.words)
 def and_raw(a: ArrayLike, b: ArrayLike) -> Array:
     """`a & b` for uint8 or uint32 words of one dtype, and of shapes that broadcast.
 
@@ -66,6 +70,7 @@ def and_raw(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.bitwise_and(*_operands("and_raw", a, b, dtypes=_INTEGERS))
 
 
+@operation("a", "factor", on_host=_checks.words)
 def multiply_raw(a: ArrayLike, factor: ArrayLike) -> Array:
     """`a * factor`, for operands as in `add_raw`: typically float32 pairs `[..., 2]` and one pair.
 

@@ -8,8 +8,10 @@ from jax.typing import ArrayLike
 from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Shapes
+from jax_ext._core.operation import operation
 from jax_ext.rays._packing import Packing
-from jax_ext.rays._segments import Dense, times
+from jax_ext.rays._products import weigh
+from jax_ext.rays._segments import Dense
 from jax_ext.rays._tiled import RayOp, check_samples
 
 
@@ -19,13 +21,14 @@ def _shapes(per_ray: tuple[int, ...], weights: Any, values: Any = None) -> Shape
 
 def _reference(rays: Dense, weights: Array, values: Array | None = None) -> Arrays:
     weights = rays.read(weights)
-    terms = weights if values is None else times(weights[:, None], rays.read(values))
+    terms = weights if values is None else weigh(weights, rays.read(values))
     return {"totals": rays.total(terms)}
 
 
 _accumulate = RayOp("accumulate", _shapes, _reference, ["weights", "values"])
 
 
+@operation("weights", "values", "packing")
 def accumulate(
     weights: ArrayLike,
     values: ArrayLike | None = None,
@@ -37,6 +40,7 @@ def accumulate(
 
     Packed, weights `[N]` and values `[N, C]` give `[R, C]`. Dense, `[..., S]` and `[..., S, C]`
     give `[..., C]`. Without `values` the weights themselves are summed, and there is no axis `C`.
+    The product is the plain one, so a weight of 0 does not hide a value that is NaN or inf.
 
     >>> accumulate([0.5, 0.25, 1.0], [[2.0], [4.0], [3.0]], Packing.from_counts([2, 1])).tolist()
     [[2.0], [3.0]]
@@ -48,4 +52,6 @@ def accumulate(
     if values is not None:
         wanted = [*operands["weights"].shape, "C"]
         checks.shape(op, "values", operands["values"], wanted, "to match weights")
-    return _accumulate(op, operands, packing, implementation)["totals"]
+    return _accumulate(op, operands | dict(values=operands.get("values")), packing, implementation)[
+        "totals"
+    ]

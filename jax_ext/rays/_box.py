@@ -7,6 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext._core import checks
+from jax_ext._core.operation import operation
 
 
 def corner(op: str, name: str, value: Any) -> Array:
@@ -32,6 +33,7 @@ def crossing(origins: Array, directions: Array, lower: Array, upper: Array) -> t
     return jnp.where(possible, enters, jnp.inf), jnp.where(possible, leaves, -jnp.inf)
 
 
+@operation("origins", "directions", "lower", "upper")
 def intersect_box(
     origins: ArrayLike, directions: ArrayLike, lower: ArrayLike, upper: ArrayLike
 ) -> tuple[Array, Array, Array]:

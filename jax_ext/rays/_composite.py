@@ -8,10 +8,12 @@ from jax import Array
 
 from jax_ext._core.kernel import Arrays, Shapes
 from jax_ext.rays._distortion import distortion_terms
-from jax_ext.rays._segments import Dense, times
+from jax_ext.rays._products import times
+from jax_ext.rays._segments import Dense
 from jax_ext.rays._tiled import RayOp
 
 FUSED_CHANNELS = 3
+_RESULTS = ("weights", "transmittance", "opacity", "depth", "distortion", "color")
 
 
 def _shapes(
@@ -24,7 +26,7 @@ def _shapes(
         shapes |= dict(opacity=per_ray, depth=per_ray, distortion=per_ray)
     if colors is not None:
         shapes["color"] = (*per_ray, FUSED_CHANNELS)
-    return {name: (shape, field.dtype) for name, shape in shapes.items()}
+    return {name: (shapes[name], field.dtype) if name in shapes else None for name in _RESULTS}
 
 
 def _one_behind_another(
@@ -79,5 +81,5 @@ composite = RayOp(
     _shapes,
     _reference,
     ["field", "colors", "deltas", "ts"],
-    optional=["weights", "transmittance", "color", "opacity", "depth", "distortion"],
+    optional=_RESULTS,
 )

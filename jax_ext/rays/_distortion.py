@@ -8,8 +8,10 @@ from jax.typing import ArrayLike
 from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Shapes
+from jax_ext._core.operation import operation
 from jax_ext.rays._packing import Packing
-from jax_ext.rays._segments import Dense, times
+from jax_ext.rays._products import times
+from jax_ext.rays._segments import Dense
 from jax_ext.rays._tiled import RayOp, broadcast, check_samples
 
 
@@ -31,6 +33,7 @@ def _reference(rays: Dense, weights: Array, deltas: Array, ts: Array) -> Arrays:
 _distortion = RayOp("distortion_loss", _shapes, _reference, ["weights", "deltas", "ts"])
 
 
+@operation("weights", "deltas", "ts", "packing")
 def distortion_loss(
     weights: ArrayLike,
     deltas: ArrayLike,

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jax_ext._core import checks, workspace
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Kernel
+from jax_ext._core.operation import operation
 from jax_ext.rays._histograms import check_histogram, count_up_to
 
 _MOST_SHARED_BINS = 1024  # as in cuda/rays/importance_sample.cu
@@ -46,6 +47,7 @@ _importance_sample = Kernel(
 )
 
 
+@operation("edges", "weights", "key")
 def importance_sample(
     edges: ArrayLike,
     weights: ArrayLike,

@@ -12,6 +12,7 @@ from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext._core.operation import operation
 from jax_ext.rays._histograms import check_histogram, count_up_to
 
 _EPSILON = float(np.finfo(np.float32).eps)
@@ -41,6 +42,7 @@ _interlevel_loss = Differentiable(
 )
 
 
+@operation("edges", "weights", "proposal_edges", "proposal_weights")
 def interlevel_loss(
     edges: ArrayLike,
     weights: ArrayLike,

@@ -11,12 +11,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import scatter
-from jax_ext._core import checks, workspace
+from jax_ext._core import _jax, checks, faults, workspace
 from jax_ext._core.checks import Implementation, OnOverflow
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext._core.operation import operation
 from jax_ext.rays._box import crossing
 from jax_ext.rays._march_reference import reference
-from jax_ext.rays._occupancy import OccupancyGrid, scalar
+from jax_ext.rays._occupancy import OccupancyGrid, check_scalar
 from jax_ext.rays._packing import Packing
 from jax_ext.rays._samples import Samples
 
@@ -25,12 +26,13 @@ _BRICK, _GROUP = 8, 512  # as in cuda/rays/march*
 
 
 def _shapes(steps: Any, origins: Any, capacity: int, **_: Any) -> Shapes:
-    each_sample, each_point = (len(steps), capacity), (len(steps), capacity, 3)
+    marches = steps.shape[0]
+    each_sample, each_point = (marches, capacity), (marches, capacity, 3)
     return dict(
         starts=(steps.shape, np.int32),
         counts=(steps.shape, np.int32),
         fits=(steps.shape, bool),
-        dropped=((len(steps),), np.int32),
+        dropped=((marches,), np.int32),
         ts=(each_sample, origins.dtype),
         deltas=(each_sample, origins.dtype),
         ray_ids=(each_sample, np.int32),
@@ -123,6 +125,26 @@ def _on_rays_jvp(
     return _on_rays(deterministic, implementation, *primals), changes
 
 
+def _check_steps(step_size: Any = 1.0, cone_angle: Any = 0.0, **_: Any) -> dict[str, Any]:
+    """Steps that are known not to widen get a `cone_angle` of None, and a simpler kernel."""
+    check_scalar("march", "step_size", step_size)
+    check_scalar("march", "cone_angle", cone_angle, zero_allowed=True)
+    return dict(
+        cone_angle=cone_angle if _jax.is_traced(cone_angle) or float(cone_angle) > 0 else None
+    )
+
+
+@operation(
+    "origins",
+    "directions",
+    "grid",
+    "step_size",
+    "near",
+    "far",
+    "cone_angle",
+    "key",
+    on_host=_check_steps,
+)
 def march(
     origins: ArrayLike,
     directions: ArrayLike,
@@ -185,21 +207,18 @@ def march(
     for name, x in dict(near=near, far=far).items():
         if x.ndim:
             checks.shape(op, name, x, origins.shape[:1], "or a single number")
-    step_size = scalar(op, "step_size", step_size)
-    cone = scalar(op, "cone_angle", cone_angle, zero_allowed=True)
-    widens = isinstance(cone_angle, jax.core.Tracer) or float(cone_angle) > 0  # type: ignore
 
     dtype = checks.accumulator(origins.dtype)
     reals = [origins, directions, grid.lower, grid.upper, near, far, step_size]
     reals = jax.tree.map(
-        lambda x: jax.lax.stop_gradient(jnp.asarray(x, dtype)), [*reals, cone if widens else None]
+        lambda x: jax.lax.stop_gradient(jnp.asarray(x, dtype)), [*reals, cone_angle]
     )
     course, cut = _course(*reals, key, grid.levels, max_steps)
     mask = jnp.reshape(grid.mask, (grid.levels, *grid.resolution))
     found = _march(course | dict(mask=mask), capacity=capacity, implementation=implementation)
-    checks.overflow(op, "samples", found["dropped"], capacity, on_overflow)
+    faults.overflow(op, "samples", found["dropped"], capacity, on_overflow)
     points = found["positions"], found["sample_directions"]
-    deterministic = checks.static_bool(op, "deterministic", deterministic)
+    deterministic = checks.deterministic(op, deterministic)
     if checks.static_bool(op, "differentiable", differentiable):
         rays = jnp.stack([origins, directions], 1).astype(dtype)
         points = _on_rays(deterministic, implementation, rays, found)

@@ -24,7 +24,7 @@ _MOST_RUNS = 2**13
 def reference(mask: Array, capacity: int, **courses: Array) -> Arrays:
     """The `march` kernel. All operands but the mask start with an axis of marches."""
     one = functools.partial(_march, jnp.asarray(mask), capacity)
-    if len(courses["steps"]) == 1:  # a loop under vmap copies its buffers in every turn
+    if courses["steps"].shape[0] == 1:  # a loop under vmap copies its buffers in every turn
         return jax.tree.map(lambda y: y[None], one({name: x[0] for name, x in courses.items()}))
     return jax.vmap(one)(courses)
 

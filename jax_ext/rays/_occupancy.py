@@ -11,7 +11,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks
+from jax_ext._core import _jax, checks, faults
+from jax_ext._core.containers import container
+from jax_ext._core.operation import operation
 from jax_ext.rays._box import corner
 
 MOST_LEVELS = 32
@@ -19,19 +21,18 @@ _UNSEEN = -1.0  # the estimate of a cell that no update has visited
 _EXCLUDED = -2.0  # and that of one that no update may occupy
 
 
-def scalar(op: str, name: str, value: Any, *, zero_allowed: bool = False) -> Array:
-    """A finite positive number, which may be traced."""
-    x = checks.array(op, name, value)
-    checks.shape(op, name, x, [], "(a single number)")
-    if not isinstance(value, jax.core.Tracer):
+def check_scalar(op: str, name: str, value: Any, *, zero_allowed: bool = False) -> None:
+    """Require one finite positive number, which may be traced."""
+    if not isinstance(value, int | float):
+        checks.shape(op, name, checks.array(op, name, value), [], "(a single number)")
+    if not _jax.is_traced(value):
         number = float(value)
         if not (0 < number < math.inf or (zero_allowed and number == 0)):
             wanted = "at least 0" if zero_allowed else "above 0"
             raise ValueError(f"{op}: {name} is {number}, but must be finite and {wanted}")
-    return x
 
 
-@jax.tree_util.register_dataclass
+@container
 @dataclasses.dataclass(frozen=True)
 class OccupancyGrid:
     """Which cells of a box may hold matter. Make one with `create` or `from_mask`.
@@ -58,6 +59,7 @@ class OccupancyGrid:
     upper: Array
 
     @classmethod
+    @operation("lower", "upper")
     def create(
         cls,
         lower: ArrayLike,
@@ -76,6 +78,7 @@ class OccupancyGrid:
         return cls._unseen(op, jnp.ones(shape, bool), lower, upper)
 
     @classmethod
+    @operation("mask", "lower", "upper")
     def from_mask(cls, mask: ArrayLike, lower: ArrayLike, upper: ArrayLike) -> "OccupancyGrid":
         """A grid with the given cells occupied: bool `[X, Y, Z]` or `[levels, X, Y, Z]`."""
         op = "OccupancyGrid.from_mask"
@@ -96,7 +99,7 @@ class OccupancyGrid:
         dtype = checks.accumulator(jnp.result_type(low, high, float))
         low, high = low.astype(dtype), high.astype(dtype)
         sound = (low < high) & jnp.isfinite(high - low)
-        checks.refuse_if(~sound, f"{op}: lower must be below upper on every axis, and both finite")
+        faults.refuse_if(~sound, f"{op}: lower must be below upper on every axis, and both finite")
         return cls(mask, jnp.full_like(mask, _UNSEEN, np.float32), low, high)
 
     @property
@@ -108,11 +111,13 @@ class OccupancyGrid:
         """`(X, Y, Z)`."""
         return self.mask.shape[-3:]
 
+    @operation("self")
     def cell_centers(self) -> Array:
         """The world position of the middle of each cell: `[*mask.shape, 3]`."""
         cells = jnp.arange(self.mask.size, dtype=np.int32)
         return self._points(cells, 0.5).reshape(*self.mask.shape, 3)
 
+    @operation("self", "cells")
     def exclude(self, cells: ArrayLike) -> "OccupancyGrid":
         """A new grid in which the given cells are empty for good: no `update` occupies them.
 
@@ -162,20 +167,34 @@ class OccupancyGrid:
           fraction: static; the share of the cells to visit, which are drawn anew for each key.
         """
         op = "OccupancyGrid.update"
-        step_size = scalar(op, "step_size", step_size)
-        threshold = scalar(op, "threshold", threshold, zero_allowed=True)
-        decay = scalar(op, "decay", decay, zero_allowed=True)
+        check_scalar(op, "step_size", step_size)
+        check_scalar(op, "threshold", threshold, zero_allowed=True)
+        check_scalar(op, "decay", decay, zero_allowed=True)
         if not 0 < (fraction := checks.static_float(op, "fraction", fraction)) <= 1:
             raise ValueError(f"{op}: fraction is {fraction}, but must be above 0 and at most 1")
 
-        cell_key, point_key = jax.random.split(key)
-        estimates, count = self.estimates.ravel(), math.ceil(fraction * self.mask.size)
-        everywhere = count == estimates.size
-        cells = jnp.arange(count) if everywhere else _distinct(cell_key, count, estimates.size)
-        points = self._points(cells, jax.random.uniform(point_key, (count, 3), self.lower.dtype))
+        count = math.ceil(fraction * self.mask.size)
+        cells, points = self._probes(key, count)
         density = checks.array(op, "density_fn's result", density_fn(points))
         if density.shape != (count, 1):
             checks.shape(op, "density_fn's result", density, [count], "(one for each position)")
+        return self._observe(cells, density, step_size, threshold, decay)
+
+    @operation("self", "key")
+    def _probes(self, key: Array, count: int) -> tuple[Array, Array]:
+        """The numbers of `count` different cells, and a random world position in each."""
+        cell_key, point_key = jax.random.split(key)
+        size = self.mask.size
+        cells = jnp.arange(size) if count == size else _distinct(cell_key, count, size)
+        within = jax.random.uniform(point_key, (count, 3), self.lower.dtype)
+        return cells, self._points(cells, within)
+
+    @operation("self", "cells", "density", "step_size", "threshold", "decay")
+    def _observe(
+        self, cells: Array, density: Array, step_size: Any, threshold: Any, decay: Any
+    ) -> "OccupancyGrid":
+        estimates = jnp.ravel(self.estimates)
+        everywhere = len(cells) == len(estimates)
         found = jnp.nan_to_num((density.ravel().astype(np.float32) * step_size).astype(np.float32))
         old = estimates if everywhere else estimates[cells]
         new = jnp.maximum(decay * old, found).clip(0).astype(np.float32)

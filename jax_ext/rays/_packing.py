@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks
+from jax_ext._core import checks, faults
 from jax_ext._core.checks import INT32_MAX
+from jax_ext._core.containers import container
+from jax_ext._core.operation import operation
 
 
-@jax.tree_util.register_dataclass
+@container
 @dataclasses.dataclass(frozen=True)
 class Packing:
     """The run of samples that each of `R` rays owns in arrays of shape `[N]`.
@@ -39,6 +41,7 @@ class Packing:
         return self.counts.shape[-1]
 
     @classmethod
+    @operation("counts")
     def from_counts(cls, counts: ArrayLike) -> "Packing":
         """Rays that lie back to back from sample 0. `counts` is `[R]`. This needs no sort."""
         op = "Packing.from_counts"
@@ -47,6 +50,7 @@ class Packing:
         return _checked(op, *_back_to_back(counts))
 
     @classmethod
+    @operation("ray_ids")
     def from_ray_ids(cls, ray_ids: ArrayLike, num_rays: int) -> "Packing":
         """From each sample's ray, `[N]`. A ray's samples must be adjacent; -1 is padding."""
         op = "Packing.from_ray_ids"
@@ -55,6 +59,7 @@ class Packing:
         return _checked(op, *_first_runs(ray_ids, checks.static_int(op, "num_rays", num_rays)))
 
     @classmethod
+    @operation("info")
     def from_packed_info(cls, info: ArrayLike) -> "Packing":
         """From nerfacc's `[R, 2]` rows of (start, count)."""
         op = "Packing.from_packed_info"
@@ -63,6 +68,7 @@ class Packing:
         return _checked(op, *_without_overlaps(info[:, 0], info[:, 1]))
 
     @classmethod
+    @operation("rays_a")
     def from_rays_a(cls, rays_a: ArrayLike) -> "Packing":
         """From ngp_pl's `[R, 3]` rows of (ray, start, count), in any order.
 
@@ -80,9 +86,9 @@ _NEGATIVE = "a start or count is negative"
 _TOO_FAR = "the rays run past sample 2**31 - 1"
 
 
-def _checked(op: str, packing: Packing, faults: dict[str, Array]) -> Packing:
-    for message, found in faults.items():
-        checks.refuse_if(found, f"{op}: {message}")
+def _checked(op: str, packing: Packing, repairs: dict[str, Array]) -> Packing:
+    for message, found in repairs.items():
+        faults.refuse_if(found, f"{op}: {message}")
     return packing
 
 
@@ -135,8 +141,8 @@ def _first_rows(rays_a: Array) -> _Repaired:
     best = _least(ranks, rays, size)
     chosen = real & (best[jnp.where(real, rays, 0)] == ranks) if size else real
     by_ray = lambda x: jax.ops.segment_sum(jnp.where(chosen, x, 0), rays, size)
-    packing, faults = _without_overlaps(by_ray(starts), by_ray(counts))
-    return packing, faults | {"a ray has more than one row": (real & ~chosen & (counts != 0)).any()}
+    packing, found = _without_overlaps(by_ray(starts), by_ray(counts))
+    return packing, found | {"a ray has more than one row": (real & ~chosen & (counts != 0)).any()}
 
 
 @functools.partial(jax.jit, static_argnums=1)

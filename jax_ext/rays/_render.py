@@ -9,12 +9,15 @@ from jax.typing import ArrayLike
 
 from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
+from jax_ext._core.containers import container
+from jax_ext._core.operation import operation
 from jax_ext.rays._accumulate import accumulate
 from jax_ext.rays._composite import FUSED_CHANNELS, composite
 from jax_ext.rays._packing import Packing
 from jax_ext.rays._tiled import broadcast, check_samples
 
 
+@container
 class Rendering(NamedTuple):
     """What `render` returns. For dense samples `[..., S]`, read `[...]` for `[R]`.
 
@@ -33,6 +36,7 @@ class Rendering(NamedTuple):
     weights: Array
 
 
+@operation("sigmas", "deltas", "packing")
 def weights_from_density(
     sigmas: ArrayLike,
     deltas: ArrayLike,
@@ -51,13 +55,15 @@ def weights_from_density(
     op = "weights_from_density"
     field, widths = checks.floats(op, sigmas=sigmas, deltas=deltas)
     check_samples(op, "sigmas", field, packing)
-    operands = dict(field=field, deltas=broadcast(op, "deltas", widths, field.shape, "sigmas"))
+    widths = broadcast(op, "deltas", widths, field.shape, "sigmas")
+    operands = dict(field=field, colors=None, deltas=widths, ts=None)
     out = composite(
         op, operands, packing, implementation, density=True, min_transmittance=-math.inf
     )
     return out["weights"], out["transmittance"]
 
 
+@operation("alphas", "packing")
 def weights_from_alpha(
     alphas: ArrayLike, packing: Packing | None = None, *, implementation: Implementation = None
 ) -> tuple[Array, Array]:
@@ -72,12 +78,14 @@ def weights_from_alpha(
     op = "weights_from_alpha"
     [field] = checks.floats(op, alphas=alphas)
     check_samples(op, "alphas", field, packing)
+    operands = dict(field=field, colors=None, deltas=None, ts=None)
     out = composite(
-        op, dict(field=field), packing, implementation, density=False, min_transmittance=-math.inf
+        op, operands, packing, implementation, density=False, min_transmittance=-math.inf
     )
     return out["weights"], out["transmittance"]
 
 
+@operation("sigmas", "colors", "deltas", "ts", "packing", "background")
 def render(
     sigmas: ArrayLike,
     colors: ArrayLike,
@@ -108,6 +116,7 @@ def render(
     return _render("render", arrays, packing, min_transmittance, implementation)
 
 
+@operation("alphas", "colors", "deltas", "ts", "packing", "background")
 def render_alpha(
     alphas: ArrayLike,
     colors: ArrayLike,

@@ -9,11 +9,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks
+from jax_ext._core import checks, faults
 from jax_ext._core.checks import OnOverflow
+from jax_ext._core.containers import container
+from jax_ext._core.operation import operation
 from jax_ext.rays._packing import Packing
 
 
+@container
 class Samples(NamedTuple):
     """The samples of `R` rays, back to back in ray order, then padding up to the capacity.
 
@@ -41,6 +44,7 @@ class Samples(NamedTuple):
     dropped: Array
 
 
+@operation("samples", "keep")
 def compact(
     samples: Samples, keep: ArrayLike, *, capacity: int, on_overflow: OnOverflow = "warn"
 ) -> Samples:
@@ -73,7 +77,7 @@ def compact(
     checks.shape(op, "keep", keep, samples.ts.shape, "like samples.ts")
 
     kept = _compact(samples, keep, capacity)
-    checks.overflow(op, "samples", kept.dropped, capacity, on_overflow)
+    faults.overflow(op, "samples", kept.dropped, capacity, on_overflow)
     return kept
 
 

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Shapes
+from jax_ext._core.operation import operation
 from jax_ext.rays._packing import Packing
 from jax_ext.rays._segments import Dense
 from jax_ext.rays._tiled import RayOp, check_samples
@@ -43,6 +44,7 @@ def _scan(
     return _OPS[op](op, {"x": values}, packing, implementation, **flags)["y"]
 
 
+@operation("x", "packing")
 def cumsum(
     x: ArrayLike,
     packing: Packing | None = None,
@@ -62,6 +64,7 @@ def cumsum(
     return _scan("cumsum", x, packing, implementation, exclusive=exclusive, reverse=reverse)
 
 
+@operation("x", "packing")
 def cumprod(
     x: ArrayLike,
     packing: Packing | None = None,

@@ -10,23 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ext._core import checks
+from jax_ext._core import _jax, checks
 
 _BLOCK = 4  # samples that a scan takes at once
 _CHUNK = 1024  # samples that a sum adds one after another
-
-
-@jax.custom_jvp
-def times(a: Array, b: Array) -> Array:
-    """`a * b`, where 0 * inf is 0, for a zero cotangent too."""
-    return jnp.where((a == 0) | (b == 0), 0, a * b)
-
-
-def _finite(x: Array) -> Array:
-    return jnp.where(jnp.isinf(x), jnp.sign(x) * jnp.finfo(x.dtype).max, x)
-
-
-times.defjvps(lambda da, _, a, b: da * _finite(b), lambda db, _, a, b: db * _finite(a))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 4))
@@ -73,8 +60,7 @@ def _scan_in_blocks(combine: Callable, unit: Any, elements: Any, keys: Array, re
     return jax.lax.optimization_barrier(each(lambda x: x.T.ravel()[:size], result))
 
 
-# Before jax 0.11, the CPU's compiler drops barriers ahead of fusion.
-_scan_by_key = _scan_in_blocks if jax.__version_info__ >= (0, 11) else _scan_in_pairs
+_scan_by_key = _scan_in_blocks if _jax.CPU_KEEPS_BARRIERS else _scan_in_pairs
 
 
 def _cumsum(x: Array, keys: Array, reverse: bool) -> Array:

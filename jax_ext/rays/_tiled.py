@@ -73,8 +73,8 @@ class RayOp:
     def _with_plan(self, **keywords: Any) -> Shapes:
         per_ray = keywords["starts"].shape if "starts" in keywords else ()
         words = self._tiles(keywords) * _PLAN_WORDS_PER_TILE
-        plan = {"plan": ((words,), jnp.uint32)} if words else {}
-        return {**self._shapes(per_ray, **_own(keywords)), **plan}
+        plan = ((words,), jnp.uint32) if words else None
+        return {**self._shapes(per_ray, **_own(keywords)), "plan": plan}
 
     def _run_reference(self, reverse_mode: bool = False, **keywords: Any) -> Arrays:
         rays = Dense()

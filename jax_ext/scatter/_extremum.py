@@ -81,10 +81,13 @@ def _find(result: str, data: Array, index: Indexing, *, smallest: bool) -> Array
     found = index.call(_extremum, dict(data=wide), smallest=smallest)[result]
     if result == "arg" or wide.dtype == data.dtype:
         return found
+    if data.dtype == bool:
+        return found > 0
     limits = jnp.iinfo(data.dtype)
     return found.clip(limits.min, limits.max).astype(data.dtype)
 
 
+@_indexing.segment_operation
 def segment_max(
     data: ArrayLike,
     segment_ids: Indices,
@@ -98,20 +101,21 @@ def segment_max(
 ) -> Array:
     """The largest value of each segment, exactly. See `segment_sum` for the arguments.
 
-    An empty segment gives -inf, or the least integer. NaN wins. The gradient goes to the first of
-    the elements that tie. Every run gives the same bits, whatever `deterministic` says.
+    An empty segment gives -inf, the least integer, or False. NaN wins. The gradient goes to the
+    first of the elements that tie. Every run gives the same bits, whatever `deterministic` says.
 
     >>> segment_max([1.0, 2.0, 4.0], [2, 0, 2], 3)
     Array([  2., -inf,   4.], dtype=float32)
     """
     op = "segment_max"
-    x = _indexing.numbers(op, "data", data)
+    x = _indexing.numbers(op, "data", data, booleans=True)
     index = _indexing.segments(
         op, x, segment_ids, num_segments, indices_are_sorted, axis, deterministic, implementation
     )
     return _find("best", x, index, smallest=False)
 
 
+@_indexing.segment_operation
 def segment_min(
     data: ArrayLike,
     segment_ids: Indices,
@@ -123,19 +127,22 @@ def segment_min(
     deterministic: bool = False,
     implementation: Implementation = None,
 ) -> Array:
-    """The smallest value of each segment; inf or the greatest integer if empty. See `segment_max`.
+    """The smallest value of each segment; inf, the greatest integer or True if empty.
+
+    The rest is as for `segment_max`.
 
     >>> segment_min([1.0, 2.0, 4.0], [2, 0, 2], 3)
     Array([ 2., inf,  1.], dtype=float32)
     """
     op = "segment_min"
-    x = _indexing.numbers(op, "data", data)
+    x = _indexing.numbers(op, "data", data, booleans=True)
     index = _indexing.segments(
         op, x, segment_ids, num_segments, indices_are_sorted, axis, deterministic, implementation
     )
     return _find("best", x, index, smallest=True)
 
 
+@_indexing.segment_operation
 def segment_argmax(
     data: ArrayLike,
     segment_ids: Indices,
@@ -155,13 +162,14 @@ def segment_argmax(
     Array([ 1, -1,  0], dtype=int32)
     """
     op = "segment_argmax"
-    x = _indexing.numbers(op, "data", data)
+    x = _indexing.numbers(op, "data", data, booleans=True)
     index = _indexing.segments(
         op, x, segment_ids, num_segments, indices_are_sorted, axis, deterministic, implementation
     )
     return _find("arg", jax.lax.stop_gradient(x), index, smallest=False)
 
 
+@_indexing.segment_operation
 def segment_argmin(
     data: ArrayLike,
     segment_ids: Indices,
@@ -179,7 +187,7 @@ def segment_argmin(
     Array([ 1, -1,  2], dtype=int32)
     """
     op = "segment_argmin"
-    x = _indexing.numbers(op, "data", data)
+    x = _indexing.numbers(op, "data", data, booleans=True)
     index = _indexing.segments(
         op, x, segment_ids, num_segments, indices_are_sorted, axis, deterministic, implementation
     )

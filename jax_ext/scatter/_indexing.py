@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks
+from jax_ext._core import _jax, checks
 from jax_ext._core.checks import Implementation
+from jax_ext._core.containers import STATIC
 from jax_ext._core.kernel import Arrays
+from jax_ext._core.operation import operation
 from jax_ext._core.segments import plan_operands
-from jax_ext.scatter._plan import STATIC, Plan, check_plan
+from jax_ext.scatter._plan import Plan, check_plan
 
 Indices = ArrayLike | Sequence[Any] | Plan
 
@@ -73,8 +75,8 @@ def numbers(op: str, name: str, value: Any, *, booleans: bool = False) -> Array:
 
 
 def widened(x: Array) -> Array:
-    """The kernels reduce no integers of under 32 bits."""
-    return x.astype(jnp.int32) if x.dtype.kind in "iu" and x.dtype.itemsize < 4 else x
+    """The kernels reduce no booleans, nor integers of under 32 bits."""
+    return x.astype(jnp.int32) if x.dtype.kind in "iub" and x.dtype.itemsize < 4 else x
 
 
 def checked_axis(op: str, name: str, x: Array, axis: int, ndim: int | None = None) -> int:
@@ -106,23 +108,29 @@ def indexing(
     arrays = {field: checks.indices(op, name, x) for field, x in fields.items()}
     for field, x in arrays.items():
         checks.shape(op, f"{name}.{field}", x, arrays["ids"].shape, "like its ids")
-    return Indexing(
-        arrays, size, axis, implementation, checks.static_bool(op, "deterministic", deterministic)
-    )
+    return Indexing(arrays, size, axis, implementation, checks.deterministic(op, deterministic))
+
+
+def _count_segments(segment_ids: Any = None, num_segments: Any = None, **_: Any) -> dict[str, Any]:
+    """The default of `num_segments`, where the ids are known. Bad ids are named later."""
+    if num_segments is not None or _jax.is_traced(segment_ids) or isinstance(segment_ids, Plan):
+        return {}
+    ids = np.asarray(segment_ids)
+    largest = ids.max() if ids.size and ids.dtype.kind in "iu" else -1
+    return dict(num_segments=max(int(largest) + 1, 0))
+
+
+segment_operation = operation("data", "segment_ids", on_host=_count_segments)
 
 
 def _segment_count(op: str, segment_ids: Indices, num_segments: int | None) -> int:
     if num_segments is None and isinstance(segment_ids, Plan):
         return segment_ids.num_segments
     if num_segments is None:
-        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves([segment_ids])):
-            raise TypeError(
-                f"{op}: num_segments is None, but must be a static integer when segment_ids are "
-                "traced, as under jit"
-            )
-        with jax.ensure_compile_time_eval():
-            ids = np.asarray(checks.indices(op, "segment_ids", segment_ids))
-        num_segments = int(ids.max(initial=-1)) + 1
+        raise TypeError(
+            f"{op}: num_segments is None, but must be a static integer when segment_ids are "
+            "traced, as under jit"
+        )
     return checks.static_int(op, "num_segments", num_segments)
 
 

@@ -10,12 +10,12 @@ from jax.typing import ArrayLike
 
 from jax_ext._core import checks, runs, segments
 from jax_ext._core.checks import Implementation
+from jax_ext._core.containers import STATIC, container
 from jax_ext._core.kernel import Arrays, Kernel
+from jax_ext._core.operation import operation
 
-STATIC = dict(static=True)  # marks a field of a pytree that is not an array
 
-
-@jax.tree_util.register_dataclass
+@container
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """Segment ids with their sort. It goes wherever ids or indices go. Make one with `plan`.
@@ -54,6 +54,7 @@ _sort = Kernel(
 )
 
 
+@operation("segment_ids")
 def plan(
     segment_ids: ArrayLike | Plan, num_segments: int, *, implementation: Implementation = None
 ) -> Plan:

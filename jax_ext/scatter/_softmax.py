@@ -82,6 +82,7 @@ def _softmax_jvp(primals: tuple[Array, Indexing], tangents: Any) -> tuple[Array,
     return weights, (wide * (change - average)).astype(data.dtype)
 
 
+@_indexing.segment_operation
 def segment_logsumexp(
     data: ArrayLike,
     segment_ids: Indices,
@@ -110,6 +111,7 @@ def segment_logsumexp(
     return jnp.where(empty, -jnp.inf, peak + jnp.log(total)).astype(x.dtype)
 
 
+@_indexing.segment_operation
 def segment_softmax(
     data: ArrayLike,
     segment_ids: Indices,

@@ -12,11 +12,14 @@ from jax_ext._core import checks, runs, segments
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext._core.operation import operation
 from jax_ext._core.signature import Signature
 from jax_ext.scatter import _indexing, _strategy
 from jax_ext.scatter._indexing import Indexing, Indices
 from jax_ext.scatter._plan import kept, sort_ids
 from jax_ext.scatter._sum import gather_kernel, read_rows, sum_kernel
+
+_MANY_TABLE_ROWS = 64  # for each id; beyond it, sorting the ids costs less than copying the table
 
 
 def _like_source(source: Any, **_: Any) -> Shapes:
@@ -35,9 +38,10 @@ def _write_reference(source: Array, ids: Array, data: Array | int = 0, **_: Any)
 
 
 def _add_reference(source: Array, data: Array, ids: Array, size: int, **_: Any) -> Arrays:
-    if source.dtype.itemsize != 2:
-        return dict(table=source.at[ids].add(data, **segments.DROP))
-    # Sum in float32, with one accumulator for each distinct id rather than for each table row.
+    widened = source.dtype == jnp.float32 and ids.size > segments.FEW_ROWS
+    if source.dtype.itemsize != 2 and not (widened and size > _MANY_TABLE_ROWS * ids.size):
+        return dict(table=segments.add(source, data, ids))
+    # The wider sums get one accumulator for each distinct id, rather than for each table row.
     targets, slots = jnp.unique(ids, return_inverse=True, size=ids.size, fill_value=-1)
     sums = segments.total(data, slots, ids.size) + segments.for_sums(segments.take(source, targets))
     return _write_reference(source, targets, sums.astype(source.dtype))
@@ -106,10 +110,11 @@ def _add_transpose(sig: Signature, operands: Arrays, linear: Any, cotangents: Ar
     return dict(source=cotangents["table"], **_on_table(gather_kernel, sig, operands, **cotangents))
 
 
-def _expand_runs(index: Indexing, run_length: int) -> Indexing:
+def _expand_runs(op: str, index: Indexing, run_length: int) -> Indexing:
     """One flat id for each element of each run. A run whose start is out of range is dropped."""
     if run_length == 1:
         return index.replace(arrays={name: x.ravel() for name, x in index.arrays.items()})
+    checks.static_int(op, "the number of indices times run_length", index.ids.size * run_length)
     starts, steps = index.ids.reshape(index.ids.size, 1), jnp.arange(run_length, dtype=jnp.int32)
     inside = kept(starts, index.size) & (steps < index.size - starts)
     return index.replace(arrays=dict(ids=jnp.where(inside, starts + steps, -1).ravel()))
@@ -155,18 +160,20 @@ def _prepare(
     run_length = checks.static_int(op, "run_length", run_length)
     options = axis, deterministic, implementation
     starts = _indexing.indexing(op, "source_indices", source_indices, table.shape[axis], *options)
-    targets = _expand_runs(starts, run_length)
     if collection_indices is None:
-        return table, _rows_in_order(op, table, rows, starts, targets.ids.size), targets, None
+        rows = _rows_in_order(op, table, rows, starts, starts.ids.size * run_length)
+        return table, rows, _expand_runs(op, starts, run_length), None
 
     _check_collection(op, table, rows, axis)
     name = "collection_indices"
     origins = _indexing.indexing(op, name, collection_indices, rows.shape[axis], *options)
     checks.shape(op, name, origins.ids, starts.ids.shape, "like source_indices")
-    origins = _expand_runs(origins, run_length)
+    run_length = min(run_length, starts.size, origins.size)  # where any run is cut
+    targets, origins = (_expand_runs(op, index, run_length) for index in (starts, origins))
     return table, read_rows(rows, origins), targets, kept(origins.ids, origins.size)
 
 
+@operation("source", "collection", "source_indices", "collection_indices")
 def spread(
     source: ArrayLike,
     collection: ArrayLike,
@@ -209,6 +216,7 @@ def spread(
     return targets.call(_write, dict(source=table, data=rows))["table"]
 
 
+@operation("source", "collection", "source_indices", "collection_indices")
 def spread_add(
     source: ArrayLike,
     collection: ArrayLike,

@@ -11,6 +11,7 @@ from jax_ext._core import checks, segments
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext._core.operation import operation
 from jax_ext._core.signature import Signature
 from jax_ext.scatter import _indexing, _strategy
 from jax_ext.scatter._indexing import Indexing, Indices
@@ -72,6 +73,7 @@ def sum_rows(data: Array, index: Indexing, unrounded: bool = False) -> Array:
     return index.call(sum_kernel, dict(data=data), **options)["table"]
 
 
+@operation("source", "indices")
 def gather(
     source: ArrayLike,
     indices: Indices,
@@ -97,6 +99,7 @@ def gather(
     return read_rows(table, index)
 
 
+@_indexing.segment_operation
 def segment_sum(
     data: ArrayLike,
     segment_ids: Indices,
@@ -134,6 +137,7 @@ def segment_sum(
     return sum_rows(_indexing.widened(x), index).astype(x.dtype)
 
 
+@_indexing.segment_operation
 def segment_mean(
     data: ArrayLike,
     segment_ids: Indices,

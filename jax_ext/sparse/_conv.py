@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks
+from jax_ext._core import _jax, checks
 from jax_ext._core.checks import Implementation, PerAxis
+from jax_ext._core.operation import operation
 from jax_ext.sparse._gemm import gather_gemm
 from jax_ext.sparse._maps import KernelMap, check_map
 
@@ -21,8 +21,7 @@ _FINER_THAN_TF32 = ("F32_F32_F32", "F64_F64_F64", "_X3", "_X6", "_X9")
 def _is_exact(precision: Any) -> bool:
     """Whether `precision`, in any form that `jax.lax` takes, rules TF32 out."""
     if precision is None:
-        config: Any = jax.config  # whose options have no types in jax 0.10
-        precision = config.jax_default_matmul_precision or "default"
+        precision = _jax.default_matmul_precision() or "default"
     if isinstance(precision, tuple | list) and len(precision) == 2:
         return _is_exact(precision[0]) | _is_exact(precision[1])
     name = precision.name if isinstance(precision, DotAlgorithmPreset) else precision
@@ -37,6 +36,7 @@ def _is_exact(precision: Any) -> bool:
         ) from None
 
 
+@operation("features", "weight", "kernel_map", "bias")
 def conv(
     features: ArrayLike,
     weight: ArrayLike,
@@ -81,6 +81,7 @@ def conv(
     return jnp.where(kernel_map.valid[:, None], biased, 0).astype(out.dtype)
 
 
+@operation("weight")
 def weight_from_spconv(weight: ArrayLike, *, stride: PerAxis = 1) -> Array:
     """An spconv 2 weight `[Cout, kZ, kY, kX, Cin]` as `[kZ, kY, kX, Cin, Cout]`.
 

@@ -7,8 +7,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import scatter
-from jax_ext._core import checks
+from jax_ext._core import checks, faults
 from jax_ext._core.checks import Implementation, OnOverflow, Triple
+from jax_ext._core.operation import operation
 from jax_ext.sparse._cells_reference import inside
 from jax_ext.sparse._geometry import coordinates, grid_shape
 from jax_ext.sparse._maps import report_duplicates
@@ -22,6 +23,7 @@ def _cell_count(op: str, sizes: tuple[int, ...]) -> int:
     return count
 
 
+@operation("features", "coords")
 def to_dense(
     features: ArrayLike,
     coords: ArrayLike,
@@ -53,11 +55,12 @@ def to_dense(
     owners = scatter.segment_min(rows, cells, count, implementation=implementation)
     report_duplicates(op, real.sum() - (owners < len(coords)).sum(), on_overflow)
     message = f"{{count}} rows of coords have a batch past batch_size={batch_size}"
-    checks.warn_if(op, (inside(coords, grid) & ~real).sum(), on_overflow, message)
+    faults.warn_if(op, (inside(coords, grid) & ~real).sum(), on_overflow, message)
     dense = scatter.gather(features, owners, implementation=implementation)
     return dense.reshape(batch_size, *grid, features.shape[1])
 
 
+@operation("dense")
 def from_dense(
     dense: ArrayLike,
     *,
@@ -86,7 +89,7 @@ def from_dense(
     every = jnp.arange(len(flat), dtype=jnp.int32)
     cells = scatter.segment_max(every, rows, capacity, implementation=implementation)
     dropped = jnp.maximum(active.sum(dtype=jnp.int32) - capacity, 0)
-    checks.overflow(op, "active cells", dropped, capacity, on_overflow)
+    faults.overflow(op, "active cells", dropped, capacity, on_overflow)
     coords = jnp.stack(jnp.unravel_index(cells, [max(n, 1) for n in dense.shape[:4]]), 1)
     coords = jnp.where(cells[:, None] >= 0, coords, -1).astype(jnp.int32)
     return scatter.gather(flat, cells, implementation=implementation), coords, dropped

@@ -3,21 +3,20 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks
+from jax_ext._core import checks, faults
 from jax_ext._core.checks import Implementation, OnOverflow, PerAxis, Triple
+from jax_ext._core.containers import STATIC, container
+from jax_ext._core.operation import operation
 from jax_ext.sparse import _cells, _geometry
 from jax_ext.sparse._geometry import Geometry
 from jax_ext.sparse._route import BACK, Route, route_operands
 
-_STATIC = dict(static=True)
 
-
-@jax.tree_util.register_dataclass
+@container
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Input:
     """The far end of a map that has rows of its own, and the way back there."""
@@ -25,10 +24,10 @@ class _Input:
     coords: Array
     valid: Array
     route: Route
-    shape: Triple = dataclasses.field(metadata=_STATIC)
+    shape: Triple = dataclasses.field(metadata=STATIC)
 
 
-@jax.tree_util.register_dataclass
+@container
 @dataclasses.dataclass(frozen=True, eq=False)
 class KernelMap:
     """The links of one sparse convolution, for any number of layers to share. A pytree.
@@ -48,10 +47,10 @@ class KernelMap:
     duplicates: Array
     _route: Route = dataclasses.field(repr=False)
     _input: _Input | None = dataclasses.field(repr=False)  # None for a submanifold map
-    shape: Triple = dataclasses.field(metadata=_STATIC)
-    kernel_size: Triple = dataclasses.field(metadata=_STATIC)
+    shape: Triple = dataclasses.field(metadata=STATIC)
+    kernel_size: Triple = dataclasses.field(metadata=STATIC)
     _mirrored: bool = dataclasses.field(
-        metadata=_STATIC
+        metadata=STATIC
     )  # the route lists the taps from last to first
 
     def inverse(self) -> "KernelMap":
@@ -68,7 +67,7 @@ class KernelMap:
             self, coords=far.coords, valid=far.valid, shape=far.shape, _route=far.route, _input=near
         )
 
-    def _operands(self) -> dict[str, Array]:
+    def _operands(self) -> dict[str, Any]:
         return route_operands(self._route, self._input.route if self._input else None)
 
 
@@ -87,7 +86,7 @@ def report_duplicates(op: str, duplicates: Array, on_overflow: OnOverflow) -> No
     message = (
         "{count} duplicate rows of coords repeat a cell and were ignored; voxelize merges them"
     )
-    checks.warn_if(op, duplicates, on_overflow, message)
+    faults.warn_if(op, duplicates, on_overflow, message)
 
 
 def _build(
@@ -105,7 +104,7 @@ def _build(
     new = {}
     if capacity is not None:
         new = _cells.outputs(dict(coords=coords), capacity=capacity, **options)
-        checks.overflow(op, "output rows", new["dropped"], capacity, on_overflow)
+        faults.overflow(op, "output rows", new["dropped"], capacity, on_overflow)
     ends = dict(coords=coords, out_coords=new.get("out_coords"))
     links = _cells.link(ends, **options)
     report_duplicates(op, links["duplicates"], on_overflow)
@@ -126,6 +125,7 @@ def _build(
     )
 
 
+@operation("coords")
 def submanifold_map(
     coords: ArrayLike,
     shape: Triple,
@@ -153,6 +153,7 @@ def submanifold_map(
     return _build(op, coords, geometry, None, on_overflow, implementation)
 
 
+@operation("coords")
 def conv_map(
     coords: ArrayLike,
     shape: Triple,
@@ -183,6 +184,7 @@ def conv_map(
     return _build(op, coords, geometry, capacity, on_overflow, implementation)
 
 
+@operation("coords")
 def transposed_map(
     coords: ArrayLike,
     shape: Triple,

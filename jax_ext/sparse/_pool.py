@@ -11,6 +11,7 @@ from jax_ext._core import checks, sharding
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext._core.operation import operation
 from jax_ext._core.segments import for_sums, read_rows
 from jax_ext.sparse._maps import KernelMap, check_map
 from jax_ext.sparse._route import BACK_OPERANDS, to_row_order
@@ -18,8 +19,11 @@ from jax_ext.sparse._route import BACK_OPERANDS, to_row_order
 
 def _shapes(features: Any, order: Any, reduce: str, **_: Any) -> Shapes:
     out = (len(order), features.shape[1])
-    saved = {"winners": (out, jnp.int32)} if reduce == "max" else {"counts": (out[:1], jnp.int32)}
-    return {"out": (out, features.dtype), **saved}
+    return {
+        "out": (out, features.dtype),
+        "winners": (out, jnp.int32) if reduce == "max" else None,
+        "counts": None if reduce == "max" else (out[:1], jnp.int32),
+    }
 
 
 def _mean(features: Array, table: Array) -> Arrays:
@@ -68,6 +72,7 @@ def _run(
     return _pool(operands, reduce=reduce, implementation=implementation)["out"]
 
 
+@operation("features", "kernel_map")
 def max_pool(
     features: ArrayLike, kernel_map: KernelMap, *, implementation: Implementation = None
 ) -> Array:
@@ -83,6 +88,7 @@ def max_pool(
     return _run("max_pool", "max", features, kernel_map, implementation)
 
 
+@operation("features", "kernel_map")
 def avg_pool(
     features: ArrayLike, kernel_map: KernelMap, *, implementation: Implementation = None
 ) -> Array:

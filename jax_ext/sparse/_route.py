@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ext._core.containers import container
+
 GROUP_ROWS = 32  # kGroupRows in cuda/sparse/route.cuh
 MASK_BITS = 32
 BACK = "back_"  # prefixes the operands that hold the opposite direction
 
 
+@container
 class Route(NamedTuple):
     """For each row to be written, the row to read through each tap.
 
@@ -48,10 +51,10 @@ def route_shapes(rows: int, taps: int, prefix: str = "") -> dict[str, Any]:
     }
 
 
-def route_operands(route: Route | None, back: Route | None) -> dict[str, Array]:
-    """Both directions by name. A submanifold map has no `back`: that is `route`, taps reversed."""
+def route_operands(route: Route | None, back: Route | None) -> dict[str, Any]:
+    """Both directions by name, or None. A submanifold map's `back` is `route`, taps reversed."""
     pairs = (("", route), (BACK, back))
-    return {p + name: x for p, r in pairs if r is not None for name, x in r._asdict().items()}
+    return {p + name: getattr(r, name, None) for p, r in pairs for name in Route._fields}
 
 
 def to_row_order(x: Array, order: Array) -> Array:

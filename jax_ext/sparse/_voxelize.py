@@ -2,15 +2,15 @@
 
 from typing import Any, Literal, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import scatter
-from jax_ext._core import checks
+from jax_ext._core import checks, faults, grids
 from jax_ext._core.checks import Implementation, OnOverflow
+from jax_ext._core.containers import container
+from jax_ext._core.operation import operation
 from jax_ext.sparse import _cells
 from jax_ext.sparse._geometry import Geometry, grid_shape
 
@@ -18,6 +18,7 @@ _OP = "voxelize"
 _REDUCTIONS = {"mean": scatter.segment_mean, "sum": scatter.segment_sum, "max": scatter.segment_max}
 
 
+@container
 class Voxels(NamedTuple):
     """What `voxelize` returns. Rows ascend by their coords, with padding last."""
 
@@ -39,15 +40,18 @@ def _cells_of(points: Array, lower: Any, voxel_size: Any) -> Array:
     """int32 (z, y, x) of each point; -1 where that is negative, too large or NaN."""
     dtype = checks.accumulator(points.dtype)
     origin, size = _per_axis("lower", lower, dtype), _per_axis("voxel_size", voxel_size, dtype)
-    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(voxel_size))
-    if not traced and not (np.asarray(voxel_size) > 0).all():
-        raise ValueError(f"{_OP}: voxel_size is {voxel_size}, but must be positive")
-    # XLA would multiply by the reciprocal of a constant, which moves points that lie on a face.
-    size = jax.lax.optimization_barrier(jnp.broadcast_to(size, points.shape))
-    cells = jnp.floor(jax.lax.stop_gradient((points.astype(dtype) - origin) / size))
+    cells = jnp.floor(grids.in_cells(points.astype(dtype) - origin, size))
     return jnp.where((cells >= 0) & (cells < 2.0**31), cells, -1).astype(jnp.int32)[:, ::-1]
 
 
+def _on_host(
+    points: Any = None, lower: Any = None, voxel_size: Any = 1, **_: Any
+) -> dict[str, Any]:
+    grids.require_positive(_OP, "voxel_size", voxel_size)
+    return grids.from_corner(points, lower)
+
+
+@operation("points", "features", "lower", "voxel_size", "batch", on_host=_on_host)
 def voxelize(
     points: ArrayLike,
     features: ArrayLike,
@@ -65,6 +69,8 @@ def voxelize(
     """Merge the points in each cell `floor((point - lower) / voxel_size)` into one row.
 
     Cells are found, and sums accumulate, in at least float32. Gradients reach `features`.
+    `lower` is subtracted from float64 NumPy points in float64, so map coordinates stay exact.
+    `jit` rounds its arguments to float32 first: subtract the origin before passing points to it.
 
     Args:
       points: `[P, 3]` as `(x, y, z)`. One that is NaN or outside the grid is left out.
@@ -100,7 +106,7 @@ def voxelize(
     new = _cells.outputs(
         dict(coords=cells), capacity=capacity, **Geometry(grid, grid)._asdict(), **path
     )
-    checks.overflow(_OP, "voxels", new["dropped"], capacity, on_overflow)
+    faults.overflow(_OP, "voxels", new["dropped"], capacity, on_overflow)
     rows = _cells.find(dict(coords=new["out_coords"], queries=cells), shape=grid, **path)["rows"]
     merged = _REDUCTIONS[reduce](features, rows, capacity, deterministic=deterministic, **path)
     merged = jnp.where(new["valid"][:, None], merged, 0)

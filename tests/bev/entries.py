@@ -77,6 +77,7 @@ ENTRIES = [
         ["segment_sum", "gather"],
         wrt=["pooled"],
         shared=["pooled"],
+        parameters=["pooled"],
         empty=[lambda x: dict(cells=x["cells"][:, :0])],
         errors=[(lambda x: dict(pooled=x["pooled"][:, 0]), ValueError, "unpool: pooled has shape")],
     ),

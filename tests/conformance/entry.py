@@ -24,12 +24,14 @@ class Entry:
     Attributes:
       inputs: `rng -> {name: NumPy array}`, small and of the same shapes for any rng. Floats are
         float64; the suite rounds them to each dtype.
-      call: `(**inputs, implementation) -> pytree of arrays`.
+      call: `(**inputs, implementation) -> pytree of arrays`, with the default `on_overflow`.
       oracle: `(**inputs) -> the same leaves`, in obvious float64 NumPy. Gradients are checked
         against its finite differences, so inputs must keep clear of kinks and ties.
       kernels: the custom calls, less `jax_ext_`, that the value and gradient must lower to.
       wrt: the inputs that have gradients.
       shared: the inputs left unmapped by a partial vmap, and replicated over devices.
+      parameters: shared inputs, such as a table, whose gradient a vmap must not build many times.
+      loses: matches the warning about data that the op drops from these inputs, if it does.
       empty: each maps the inputs to replacements, of which some have no elements.
       padding: maps the inputs to `{name: mask}`, true where a value must not matter.
       errors: `(inputs -> replacements, exception, pattern)`.
@@ -44,6 +46,8 @@ class Entry:
     kernels: Sequence[str]
     wrt: Sequence[str] = ()
     shared: Sequence[str] = ()
+    parameters: Sequence[str] = ()
+    loses: str | None = None
     empty: Sequence[Callable] = ()
     padding: Callable | None = None
     errors: Sequence[tuple] = ()

@@ -64,6 +64,7 @@ def test_values_and_gradients(entry, dtype, implementation):
     assert_gradients(entry, inputs, gradients, entry.tolerance(dtype))
 
 
+@pytest.mark.filterwarnings("ignore:.*(did not fit|rows of coords):RuntimeWarning")
 @both_paths
 @entries()
 def test_outside_jit_on_numpy_arrays(entry, implementation):

@@ -18,6 +18,7 @@ def hash_entry(name, table_shape, points_shape, resolutions, dtypes, **options):
         ["hash_encode", "hash_spread"],
         wrt=["table", "positions"],
         shared=["table"],
+        parameters=["table"],
         geometry=["positions"],
         dtypes=dtypes,
         empty=[lambda x: dict(positions=x["positions"][:0])],

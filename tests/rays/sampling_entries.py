@@ -10,12 +10,12 @@ from tests.conformance.entry import Entry
 from tests.rays import sampling_oracles as oracles
 from tests.rays.sampling_cases import exact_rays, fields, histogram
 
-MARCH = dict(step_size=0.25, capacity=40)
+MARCH = dict(step_size=0.25, capacity=30)
 
 
 def march(origins, directions, mask, implementation):
     grid = rays.OccupancyGrid.from_mask(mask, -1, 1)
-    options = dict(on_overflow="ignore", implementation=implementation)
+    options = dict(implementation=implementation)
     return fields(rays.march(origins, directions, grid, **MARCH, **options))
 
 
@@ -55,9 +55,7 @@ def without_padding(found, xp):
 def compact(ts, points, ids, counts, keep, implementation):
     packing = rays.Packing(jnp.cumsum(counts) - counts, jnp.asarray(counts))
     samples = rays.Samples(**to_compact(ts, points, ids, counts), packing=packing)
-    return without_padding(
-        fields(rays.compact(samples, keep, capacity=6, on_overflow="ignore")), jnp
-    )
+    return without_padding(fields(rays.compact(samples, keep, capacity=6)), jnp)
 
 
 def compact_oracle(ts, points, ids, counts, keep):
@@ -110,6 +108,7 @@ ENTRIES = [
         functools.partial(oracles.march, lower=-1, upper=1, **MARCH),
         ["march"],
         shared=["mask"],
+        loses="march: .* samples did not fit",
         geometry=["origins"],
         empty=[no_rays],
         errors=[
@@ -127,6 +126,7 @@ ENTRIES = [
         [],
         wrt=["ts", "points"],
         shared=["ts"],
+        loses="compact: .* samples did not fit",
         padding=lambda x: dict(ts=~x["keep"], points=~x["keep"][:, None]),
         empty=[lambda x: {name: v[:0] for name, v in x.items()} | dict(counts=0 * x["counts"])],
         errors=[

@@ -135,3 +135,25 @@ def test_what_nobody_reads_is_not_written():
     color = lambda sigmas: rays.render(sigmas, np.ones((4, 3)), 1.0, np.arange(4)).color.sum()
     text = cuda_text(jax.value_and_grad(color), np.ones(4, np.float32))
     assert 'outputs = "color"' in text and 'outputs = "d_field"' in text
+
+
+@every_path
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("odd", [np.nan, np.inf])
+def test_a_zero_weight_hides_no_value_but_a_zero_cotangent_does(odd, packed, implementation):
+    weights = np.float32([[0, 2], [0, 2]])
+    values = np.float32([[[odd, 1], [3, 1]]] * 2)
+    packing = rays.Packing.from_counts([2, 2]) if packed else None
+
+    @jax.jit
+    def run(weights, values):
+        def totals(w, v):
+            w, v = (w.reshape(4), v.reshape(4, 2)) if packed else (w, v)
+            return rays.accumulate(w, v, packing, implementation=implementation)
+
+        found, pull = jax.vjp(totals, weights, values)
+        return found, *pull(np.float32([[1, 1], [0, 1]]))
+
+    by_value = [[[0, 0], [2, 2]], [[0, 0], [0, 2]]]
+    expected = [[np.nan, 2], [np.nan, 2]], [[odd, 4], [1, 1]], by_value
+    assert_close(run(weights, values), [np.float64(x) for x in expected])

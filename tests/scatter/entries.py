@@ -91,6 +91,7 @@ ENTRIES = [
         LINEAR,
         wrt=["source"],
         shared=["source"],
+        parameters=["source"],
         empty=[lambda x: dict(indices=x["indices"][:0]), lambda x: dict(source=x["source"][:0])],
         errors=[(lambda x: dict(source=x["source"][0, 0]), ValueError, "gather: source has shape")],
     ),

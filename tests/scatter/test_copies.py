@@ -103,3 +103,11 @@ def test_a_donated_source_is_updated_in_place(implementation, op):
 def test_a_short_collection_is_refused():
     with pytest.raises(ValueError, match=r"spread: collection has shape \(3,\).*need 4 elements"):
         scatter.spread(jnp.zeros(5), jnp.ones(3), [0, 2], run_length=2)
+
+
+@pytest.mark.parametrize("op", [scatter.spread, scatter.spread_add])
+def test_a_huge_run_length_allocates_nothing(op):
+    source, collection, starts = jnp.zeros(4), jnp.arange(1.0, 4.0), jnp.arange(2**10) + 2
+    with pytest.raises(ValueError, match=f"run_length need {2**40} elements"):
+        op(source, collection, starts, run_length=2**30)
+    assert op(source, collection, starts, starts - 2, run_length=2**30)[2] == 1

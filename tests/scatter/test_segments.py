@@ -154,3 +154,39 @@ def test_a_folded_batch_must_fit_int32():
     mapped = jax.vmap(lambda x, ids: scatter.segment_sum(x, ids, 2**30))
     with pytest.raises(ValueError, match=r"fewer than 2\*\*31"):
         jax.eval_shape(mapped, jnp.ones((2, 3)), jnp.ones((2, 3), int))
+
+
+@every_path
+def test_extrema_of_booleans(implementation):
+    args, options = ([True, False, False], [0, 0, 1], 3), dict(implementation=implementation)
+    assert scatter.segment_max(*args, **options).dtype == bool
+    assert scatter.segment_max(*args, **options).tolist() == [True, False, False]
+    assert scatter.segment_min(*args, **options).tolist() == [False, False, True]
+    assert scatter.segment_argmin(*args, **options).tolist() == [1, 2, -1]
+
+
+@every_path
+@pytest.mark.parametrize(("count", "value"), [(20_000_000, 1.0), (1_000_000, 0.1)])
+def test_the_mean_of_one_long_segment(count, value, implementation):
+    data, ids = jnp.full(count, value), jnp.zeros(count, int)
+    found = scatter.segment_mean(data, ids, 1, implementation=implementation)
+    assert found.item() == pytest.approx(value, rel=1e-5)
+
+
+@pytest.mark.parametrize("implementation", [None, "jnp"])
+def test_long_sums_keep_their_digits_under_vmap_and_grad(implementation):
+    count, options = 50_000, dict(implementation=implementation)
+    data, ids = np.full((2, count), 0.1, np.float32), np.zeros(count, np.int32)
+
+    def sums(x):
+        added = [scatter.spread_add(jnp.zeros(n), x, ids, **options)[0] for n in (1, 100 * count)]
+        softmax = (
+            jnp.exp(scatter.segment_logsumexp(jnp.log(x).at[0].set(0), ids, 1, **options)) - 0.9
+        )
+        return jnp.stack([scatter.segment_sum(x, ids, 1, **options)[0], *added, softmax[0]])
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        found, pull = jax.vjp(jax.jit(jax.vmap(sums)), data)
+        (gradient,) = pull(np.ones((2, 4), np.float32))
+    assert_close(found, np.full((2, 4), count / 10))
+    assert_close(gradient[:, 1:], np.full((2, count - 1), 4.0))

@@ -45,7 +45,7 @@ def submanifold_conv():
         )
 
     def call(features, weight, bias, coords, implementation):
-        kernel_map = SUBMANIFOLD.ours(coords, implementation)
+        kernel_map = SUBMANIFOLD.ours(coords, implementation, "warn")
         options = dict(bias=bias, precision="highest", implementation=implementation)
         return sparse.conv(features, weight, kernel_map, **options), oracles.public(kernel_map)
 
@@ -61,6 +61,8 @@ def submanifold_conv():
         ["sparse_link", *CONV_KERNELS],
         wrt=["features", "weight", "bias"],
         shared=["weight", "bias"],
+        parameters=["weight"],
+        loses="submanifold_map: .* duplicate rows",
         empty=[
             no_rows,
             lambda x: dict(features=x["features"][:, :0], weight=x["weight"][:, :, :, :0]),
@@ -92,6 +94,7 @@ def on_fixed_map(name, call, oracle, kernels, **shapes):
         kernels,
         wrt=["features", *shapes],
         shared=list(shapes),
+        parameters=list(shapes),
         padding=lambda x: padding_of(FIXED_COORDS),
         errors=[WRONG_ROWS],
     )
@@ -106,7 +109,7 @@ def new_rows(layer):
     """Pooling values back onto the old rows checks the reverse route."""
 
     def call(coords, values, implementation):
-        kernel_map = layer.ours(coords, implementation)
+        kernel_map = layer.ours(coords, implementation, "warn")
         back = sparse.avg_pool(values, kernel_map.inverse(), implementation=implementation)
         return oracles.public(kernel_map), back
 
@@ -121,6 +124,7 @@ def new_rows(layer):
         call,
         oracle,
         ["sparse_outputs", "sparse_link", "sparse_link_back", "sparse_pool"],
+        loses=f"{layer.kind}_map: .* rows",
         empty=[no_rows],
         dtypes=["float32"],
     )
@@ -133,11 +137,11 @@ def voxelize():
         return dict(points=points, features=rng.normal(size=(ROWS, 2)))
 
     def call(points, features, implementation):
-        grid = dict(lower=0, voxel_size=1, shape=(2, 2, 2), capacity=5, on_overflow="ignore")
+        grid = dict(lower=0, voxel_size=1, shape=(2, 2, 2), capacity=3)
         return sparse.voxelize(points, features, **grid, implementation=implementation)
 
     def oracle(points, features):
-        return oracles.voxelize(points, features, np.zeros(len(points)), 0, 1, (2, 2, 2), 5)
+        return oracles.voxelize(points, features, np.zeros(len(points)), 0, 1, (2, 2, 2), 3)
 
     return Entry(
         "voxelize",
@@ -147,6 +151,7 @@ def voxelize():
         ["sparse_outputs", "sparse_find", "segment_sum", "gather"],
         wrt=["features"],
         shared=["points"],
+        loses="voxelize: .* voxels did not fit",
         empty=[lambda x: {name: value[:0] for name, value in x.items()}],
         padding=lambda x: dict(features=oracle(**x)[3][:, None] < 0),
         errors=[WRONG_ROWS, (lambda x: dict(points=x["points"][:, 1:]), ValueError, r"\[P, 3\]")],
@@ -157,7 +162,7 @@ def voxelize():
 
 def dense_and_back():
     def call(features, coords, implementation):
-        options = dict(on_overflow="ignore", implementation=implementation)
+        options = dict(implementation=implementation)
         dense = sparse.to_dense(features, coords, SHAPE, 2, **options)
         return dense, sparse.from_dense(dense, capacity=9, **options)
 
@@ -172,6 +177,7 @@ def dense_and_back():
         oracle,
         ["segment_extremum", "gather", "segment_sum"],
         wrt=["features"],
+        loses="_dense: ",
         empty=[no_rows],
         padding=lambda x: padding_of(x["coords"]),
         errors=[WRONG_ROWS],

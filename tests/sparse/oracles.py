@@ -51,8 +51,10 @@ class Layer:
     extra: tuple = (0, 0, 0)
     capacity: int = 0
 
-    def ours(self, coords, implementation):
-        options = dict(dilation=self.dilation, on_overflow="ignore", implementation=implementation)
+    def ours(self, coords, implementation, on_overflow="ignore"):
+        options = dict(
+            dilation=self.dilation, on_overflow=on_overflow, implementation=implementation
+        )
         if self.kind != "submanifold":
             options |= dict(stride=self.stride, padding=self.padding, capacity=self.capacity)
         if self.kind == "transposed":

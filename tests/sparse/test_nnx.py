@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jax_ext import sparse
 from jax_ext.nnx import SparseBatchNorm, SparseConv
 from tests.sparse import oracles
 from tests.support import assert_close, both_paths
@@ -82,3 +83,12 @@ def test_bad_arguments_are_named():
         norm(FEATURES[:, :2], VALID)
     with pytest.raises(ValueError, match=r"SparseConv: kernel_size is \(3, 3\)"):
         SparseConv(3, 3, (3, 3), rngs=nnx.Rngs(0))
+
+
+def test_layers_under_strict_promotion():
+    kernel_map = sparse.submanifold_map([[0, 0, 0, 0], [0, 0, 0, 1]], (1, 1, 2), 1)
+    conv, norm = SparseConv(1, 2, 1, rngs=nnx.Rngs(0)), SparseBatchNorm(2, rngs=nnx.Rngs(0))
+    features = jnp.array([[1], [3]], jnp.bfloat16)
+    expected = norm(conv(features, kernel_map), kernel_map)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert_close(norm(conv(features, kernel_map), kernel_map), expected)
