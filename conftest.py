@@ -1,5 +1,6 @@
 """Set-up for the tests and the doctests."""
 
+import contextlib
 import importlib.metadata
 import os
 
@@ -19,6 +20,7 @@ import jax
 import pytest
 
 from jax_ext._core import extension
+from tests.conformance.offsets import at_offsets
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -34,6 +36,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="also test buffers of several GiB")
     parser.addoption("--thorough", action="store_true", help='every check on the "jnp" path too')
+    parser.addoption("--offsets", action="store_true", help="misalign every kernel's buffers")
     parser.addoption("--seeds", type=int, default=2, help="runs of each test that takes `seed`")
 
 
@@ -55,6 +58,12 @@ def pytest_runtest_setup(item):
         if jax.default_backend() == "gpu":
             pytest.fail(f"there is a GPU, but {extension.obstacle()}")
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _misaligned_buffers(pytestconfig):
+    with at_offsets() if pytestconfig.getoption("offsets") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -53,11 +53,11 @@ class Kernel:
       carried: the operands that only derivatives read. The handler does not get them, so XLA need
         not compute them for a program that takes none.
       aliases: `{operand: result}` that share a buffer.
-      workspace: returns the bytes of scratch memory for `batch` elements, an extra keyword.
       indexed: returns the longest axis that the handler indexes in int32 with the batch folded in.
-      worthwhile: returns False where the reference is faster on a GPU; also takes `batch`.
+      worthwhile: returns False where the reference is faster on a GPU. It also takes `batch`, the
+        number of batch elements.
       strategy: names the method that suits these sizes; also takes `batch` and the names of the
-        `outputs` in use. The handler and `workspace` get it as the attribute `strategy`.
+        `outputs` in use. The handler gets it as the attribute `strategy`.
     """
 
     def __init__(
@@ -70,7 +70,6 @@ class Kernel:
         optional: Collection[str] = (),
         carried: Collection[str] = (),
         aliases: Mapping[str, str] | None = None,
-        workspace: Callable[..., int] | None = None,
         indexed: Callable[..., int] | None = None,
         worthwhile: Callable[..., bool] | None = None,
         strategy: Callable[..., str] | None = None,
@@ -80,7 +79,7 @@ class Kernel:
         self.name, self.target = name, f"jax_ext_{name}"
         self.shapes, self.reference = shapes, reference
         self.tables, self.optional, self.aliases = frozenset(tables), optional, aliases or {}
-        self.workspace, self.indexed, self.worthwhile = workspace, indexed, worthwhile
+        self.indexed, self.worthwhile = indexed, worthwhile
         self.carried, self.strategy = carried, strategy
         self._eager = functools.lru_cache(256)(lambda sig: jax.jit(self._binder(sig)))
 

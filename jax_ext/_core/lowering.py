@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ext._core import _jax, checks, extension, sharding
+from jax_ext._core import _jax, checks, extension, sharding, workspace
 from jax_ext._core.signature import Signature
 
 if TYPE_CHECKING:
@@ -102,22 +102,6 @@ def _in_parts(kernel: Kernel, sig: Signature, parts: int, *arrays: Array) -> lis
     return list(map(join, sig.outputs, results))
 
 
-def _workspace(kernel: Kernel, ctx: Any, sig: Signature) -> list[Any]:
-    """The type of the scratch result. It has the batch axes, so that it is sharded with them."""
-    if kernel.workspace is None:
-        return []
-    first, element = ctx.avals_in[0], kernel.element(sig, ctx.avals_in)
-    batch_shape, devices = first.shape[: sig.batch_ndim], _jax.partitions(ctx)
-    shards = {-(-math.prod(batch_shape) // n) for n in range(1, devices + 1) if devices % n == 0}
-    each = max(-(-kernel.workspace(batch=batch, **element) // batch) for batch in shards)
-    if each == 0:
-        return []
-    spec = tuple(first.sharding.spec)[: sig.batch_ndim]
-    placed = sharding.sharded_as(first.sharding.mesh, spec, sig.batch_ndim + 1)
-    shape = (*batch_shape, -(-each // 4))
-    return [first.update(shape=shape, dtype=np.dtype(np.uint32), weak_type=False, sharding=placed)]
-
-
 def _encode(value: Any) -> Any:
     if isinstance(value, str):
         return value
@@ -127,18 +111,18 @@ def _encode(value: Any) -> Any:
 
 
 def _custom_call(kernel: Kernel, ctx: Any, values: Sequence[Any], sig: Signature) -> Any:
-    scratch = _workspace(kernel, ctx, sig)
     read = [i for i, name in enumerate(sig.inputs) if name not in kernel.carried]
     values, ctx = [values[i] for i in read], ctx.replace(avals_in=[ctx.avals_in[i] for i in read])
     sig = sig.replace(inputs=tuple(sig.inputs[i] for i in read))
-    types = [*ctx.avals_out, *scratch]
-    attrs = dict(
-        sig.attrs,
-        inputs=",".join(sig.inputs),
-        outputs=",".join(sig.outputs + ("workspace",) * len(scratch)),
-        batch_ndim=sig.batch_ndim,
-        row_ndim=sig.row_ndim,
-    )
+    attrs = dict(sig.attrs, batch_ndim=sig.batch_ndim, row_ndim=sig.row_ndim)
+    encoded = {name: _encode(value) for name, value in attrs.items() if value is not None}
+    operands = dict(zip(sig.inputs, ctx.avals_in, strict=True))
+    outputs = dict(zip(sig.outputs, ctx.avals_out, strict=True))
+    scratch = workspace.result_type(kernel.target, operands, outputs, encoded, _jax.partitions(ctx))
+    if scratch is not None:
+        outputs["workspace"] = scratch
+    encoded |= dict(inputs=",".join(operands), outputs=",".join(outputs))
+    types = list(outputs.values())
     aliases = {
         sig.inputs.index(operand): sig.outputs.index(result)
         for operand, result in kernel.aliases.items()
@@ -149,7 +133,6 @@ def _custom_call(kernel: Kernel, ctx: Any, values: Sequence[Any], sig: Signature
         operand_output_aliases=aliases,
         extra_attributes=sharding.batch_attributes(sig.batch_ndim, ctx.avals_in, types),
     )
-    encoded = {name: _encode(value) for name, value in attrs.items() if value is not None}
     results: Any = rule(ctx.replace(avals_out=types), *values, **encoded)
     pairs = zip(results, ctx.avals_out, strict=False)
     return [_jax.constrain_sharding(ctx, y, aval) for y, aval in pairs]

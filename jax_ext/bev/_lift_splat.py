@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import scatter
-from jax_ext._core import checks, runs, segments, sharding, workspace
+from jax_ext._core import checks, segments, sharding
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel
@@ -35,28 +35,15 @@ def _choose(by_columns: bool, **call: Any) -> str:
     return "plan" if "order" in call else "columns" if by_columns else "sort"
 
 
-def _forward_bytes(strategy: str, batch: int, ids: Any, context: Any, size: int, **_: Any) -> int:
-    row_bytes = context.shape[-1] * checks.accumulator(context.dtype).itemsize
-    if strategy != "columns":
-        return runs.run_bytes(strategy, batch * ids.size, row_bytes)
-    return workspace.pieces(batch * size * row_bytes) if context.dtype.itemsize == 2 else 0
-
-
-def _backward_bytes(batch: int, depth: Any, **_: Any) -> int:
-    return workspace.pieces(4 * batch * depth.size) if depth.dtype.itemsize == 2 else 0
-
-
 _splat = Differentiable(
     Kernel(
         "lift_splat",
         lambda context, size, **_: {"pooled": ((size, context.shape[-1]), context.dtype)},
         _reference,
         strategy=_choose,
-        workspace=_forward_bytes,
         indexed=segments.longest_axis,
     ),
     wrt=["depth", "context"],
-    workspace=_backward_bytes,
 )
 
 

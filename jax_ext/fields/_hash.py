@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import _jax, checks, workspace
+from jax_ext._core import _jax, checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
@@ -23,7 +23,7 @@ from jax_ext._core.operation import operation
 from jax_ext._core.signature import Signature
 from jax_ext.fields import _hash_reference
 
-_MOST_LEVELS, _BINS = 256, 2**18  # as in cuda/rays/hash_*
+_MOST_LEVELS, _BINS = 256, 2**18  # as in cuda/fields/
 _FEWEST_TO_SORT = 2**17
 _MOST_RESOLUTION = 2**24
 
@@ -56,21 +56,7 @@ def _spread_strategy(
     return "fixed point" if deterministic else _order(batch, positions, rows * encoded.shape[-1])
 
 
-def _workspace(
-    batch: int, strategy: str, positions: Any, rows: int, encoded: Any = None, **_: Any
-) -> int:
-    if strategy == "fixed point":
-        return workspace.pieces(8 * batch * rows * encoded.shape[-1])
-    if strategy == "given":
-        return 0
-    points, bins = batch * len(positions), batch * _BINS
-    copies = 4 * positions.dtype.itemsize * points
-    return workspace.pieces(copies, 4 * points, 4 * bins, workspace.scan_bytes(bins))
-
-
-_RULES: dict[str, Any] = dict(
-    tables=["table"], workspace=_workspace, indexed=lambda positions, **_: len(positions)
-)
+_RULES: dict[str, Any] = dict(tables=["table"], indexed=lambda positions, **_: len(positions))
 _encode = Kernel(
     "hash_encode", _encoded_shape, _hash_reference.encode, strategy=_encode_strategy, **_RULES
 )

@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, workspace
+from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel
 from jax_ext._core.operation import operation
 from jax_ext.pixels import _checks
-from jax_ext.pixels._filter import DOUBLED_TOTAL, HALVED_TOTAL, double, halve, level_shapes
+from jax_ext.pixels._filter import DOUBLED_TOTAL, HALVED_TOTAL, double, halve
 from jax_ext.pixels._formats import decode, encode
 
 
@@ -80,37 +80,12 @@ def _packed_reference(images: Array, masks: Array, levels: int, wrap: bool) -> A
     return {"blended": jax.vmap(one_frame)(images)}
 
 
-def _level_bytes(frames: int, masks: Any, levels: int, *each: int) -> list[int]:
-    """The sizes of arrays with `each` bytes for a pixel, at every level but the first."""
-    shapes = level_shapes(masks.shape[1:], levels)[1:]
-    return [frames * math.prod(shape) * size for shape in shapes for size in each]
-
-
-def _packed_workspace(batch: int, images: Any, masks: Any, levels: int, **_: Any) -> int:
-    frames, count = batch * images.shape[0], masks.shape[0]
-    return workspace.pieces(*_level_bytes(frames, masks, levels, 8 * count, 8))
-
-
-def _float_workspace(batch: int, masks: Any, levels: int, **_: Any) -> int:
-    quad = 4 * checks.accumulator(masks.dtype).itemsize
-    return workspace.pieces(*_level_bytes(batch, masks, levels, quad * masks.shape[0], quad))
-
-
-def _backward_workspace(batch: int, masks: Any, levels: int, **_: Any) -> int:
-    count, height, width = masks.shape
-    real = checks.accumulator(masks.dtype).itemsize
-    pyramid, coverage, shares = 4 * real * count, real * count, 4 * real
-    coarser = _level_bytes(batch, masks, levels, pyramid, pyramid, coverage, shares)
-    return workspace.pieces(batch * height * width * shares, *coarser)
-
-
 # The masks are a table, so that the frames of a video share one copy of them.
 _packed = Kernel(
     "blend_packed",
     lambda images, masks, **_: {"blended": ((images.shape[0], *masks.shape[1:]), np.uint32)},
     _packed_reference,
     tables={"masks"},
-    workspace=_packed_workspace,
     indexed=lambda images, **_: math.prod(images.shape[:3]),
 )
 _float = Differentiable(
@@ -118,11 +93,9 @@ _float = Differentiable(
         "blend_float",
         lambda images, **_: {"blended": (images.shape[1:], images.dtype)},
         _float_reference,
-        workspace=_float_workspace,
         indexed=lambda images, **_: math.prod(images.shape[:2]),
     ),
     wrt=("images", "masks"),
-    workspace=_backward_workspace,
 )
 
 

@@ -1,6 +1,5 @@
 """Lossless Laplacian pyramids of packed pixels."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, workspace
+from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext._core.operation import operation
@@ -68,22 +67,16 @@ def _split_shapes(image: Any, levels: int) -> Shapes:
     return _named([(shape, np.uint32) for shape in level_shapes(image.shape, levels)])
 
 
-def _inner_levels_bytes(batch: int, shape: tuple[int, ...], levels: int) -> int:
-    return workspace.pieces(*(4 * batch * math.prod(s) for s in level_shapes(shape, levels)[1:-1]))
-
-
 _split = Kernel(
     "laplacian_pyramid",
     _split_shapes,
     _split_reference,
-    workspace=lambda batch, image, levels: _inner_levels_bytes(batch, image.shape, levels),
     indexed=lambda image, **_: image.shape[0],
 )
 _collapse = Kernel(
     "collapse",
     lambda level0, **_: {"image": (level0.shape, np.uint32)},
     _collapse_reference,
-    workspace=lambda batch, level0, levels, **_: _inner_levels_bytes(batch, level0.shape, levels),
     indexed=lambda level0, **_: level0.shape[0],
 )
 

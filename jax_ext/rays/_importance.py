@@ -7,13 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, workspace
+from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Kernel
 from jax_ext._core.operation import operation
 from jax_ext.rays._histograms import check_histogram, count_up_to
-
-_MOST_SHARED_BINS = 1024  # as in cuda/rays/importance_sample.cu
 
 
 def _reference(edges: Array, weights: Array, num_samples: int, offset: Any = 0.5) -> Arrays:
@@ -34,16 +32,10 @@ def _reference(edges: Array, weights: Array, num_samples: int, offset: Any = 0.5
     return dict(new_edges=jnp.concatenate([first, quantiles[:-1] + half_gaps, last]))
 
 
-def _workspace(batch: int, weights: Any, **_: Any) -> int:
-    size = batch * weights.size * checks.accumulator(weights.dtype).itemsize
-    return workspace.pieces(size) if weights.size > _MOST_SHARED_BINS else 0
-
-
 _importance_sample = Kernel(
     "importance_sample",
     lambda edges, num_samples, **_: dict(new_edges=((num_samples + 1,), edges.dtype)),
     _reference,
-    workspace=_workspace,
 )
 
 

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import scatter
-from jax_ext._core import _jax, checks, faults, workspace
+from jax_ext._core import _jax, checks, faults
 from jax_ext._core.checks import Implementation, OnOverflow
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext._core.operation import operation
@@ -22,7 +22,6 @@ from jax_ext.rays._packing import Packing
 from jax_ext.rays._samples import Samples
 
 _MOST_STEPS = 2**23  # beyond it, float32 cannot hold a step's index and a half
-_BRICK, _GROUP = 8, 512  # as in cuda/rays/march*
 
 
 def _shapes(steps: Any, origins: Any, capacity: int, **_: Any) -> Shapes:
@@ -42,12 +41,6 @@ def _shapes(steps: Any, origins: Any, capacity: int, **_: Any) -> Shapes:
     )
 
 
-def _workspace(batch: int, mask: Any, steps: Any, **_: Any) -> int:
-    bricks = len(mask) * math.prod(-(-size // _BRICK) for size in mask.shape[1:])
-    groups = len(steps) * -(-steps.shape[1] // _GROUP)
-    return workspace.pieces(batch * bricks, batch * groups * 8)
-
-
 # A row is a whole march, so that the marches of a vmap share one mask.
 _march = Kernel(
     "march",
@@ -55,7 +48,6 @@ _march = Kernel(
     reference,
     tables=["mask"],
     optional=["ts", "deltas", "ray_ids", "valid", "positions", "sample_directions"],
-    workspace=_workspace,
     indexed=lambda steps, **_: steps.size,
 )
 

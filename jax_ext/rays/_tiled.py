@@ -1,4 +1,4 @@
-"""What the kernels that scan along rays share: operands, scratch memory and reference frame."""
+"""What the kernels that scan along rays share: operands, tile plans and reference frame."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ext._core import checks, workspace
+from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
@@ -16,7 +16,6 @@ from jax_ext.rays._segments import Dense, Packed
 # Upper bounds on the sizes in cuda/rays/layout.cuh, whose handlers check them.
 _LEAST_TILE = 768
 _PLAN_WORDS_PER_TILE = 16
-_BOARD_BYTES_PER_TILE = 96
 
 
 class RayOp:
@@ -35,12 +34,9 @@ class RayOp:
         optional: Collection[str] = (),
     ):
         self._shapes, self._reference, self._lead = shapes, reference, wrt[0]
-        rules: dict[str, Any] = dict(workspace=self._workspace)
-        forward = Kernel(name, self._with_plan, self._run_reference, optional=optional, **rules)
+        forward = Kernel(name, self._with_plan, self._run_reference, optional=optional)
         backward = lambda **keywords: self._run.autodiff(reverse_mode=True, **keywords)
-        self._run: Differentiable = Differentiable(
-            forward, wrt, saved=["plan"], reference=backward, **rules
-        )
+        self._run: Differentiable = Differentiable(forward, wrt, saved=["plan"], reference=backward)
 
     def __call__(
         self,
@@ -64,11 +60,6 @@ class RayOp:
         """At most how many tiles need a plan. Short dense rays need none."""
         samples = keywords[self._lead].shape[0]
         return samples // _LEAST_TILE + 2 if "starts" in keywords or samples > _LEAST_TILE else 0
-
-    def _workspace(self, batch: int, **keywords: Any) -> int:
-        groups = -(-keywords["values"].shape[1] // 4) if "values" in keywords else 1
-        size = batch * groups * self._tiles(keywords) * _BOARD_BYTES_PER_TILE
-        return workspace.pieces(size) if size else 0
 
     def _with_plan(self, **keywords: Any) -> Shapes:
         per_ray = keywords["starts"].shape if "starts" in keywords else ()

@@ -60,7 +60,6 @@ _extremum = Differentiable(
         optional=["best", "arg"],
         worthwhile=_strategy.worthwhile,
         strategy=_strategy.for_extremum,
-        workspace=functools.partial(_strategy.reduction_bytes, 2),
         indexed=segments.longest_axis,
     ),
     wrt=["data"],

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, runs, segments
+from jax_ext._core import checks, segments
 from jax_ext._core.checks import Implementation
 from jax_ext._core.containers import STATIC, container
 from jax_ext._core.kernel import Arrays, Kernel
@@ -49,7 +49,6 @@ _sort = Kernel(
     "segment_plan",
     lambda ids, size: dict.fromkeys(("sorted_ids", "order"), (ids.shape, jnp.int32)),
     sort_ids,
-    workspace=lambda batch, ids, size: runs.sort_bytes(batch * ids.size),
     indexed=segments.longest_axis,
 )
 

@@ -1,6 +1,5 @@
 """Logsumexp and softmax within segments, both from each segment's peak and sum of exponentials."""
 
-import functools
 from typing import Any
 
 import jax
@@ -48,7 +47,6 @@ _exponentials = Differentiable(
         _shapes,
         _reference,
         strategy=_strategy.in_order,
-        workspace=functools.partial(_strategy.reduction_bytes, 2),
         indexed=segments.longest_axis,
     ),
     wrt=["data"],

@@ -1,6 +1,5 @@
 """Writing or adding rows into an array, in place where XLA can donate it."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, runs, segments
+from jax_ext._core import checks, segments
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
@@ -52,7 +51,6 @@ _distinct = Kernel(
     lambda ids, **_: {"distinct": (ids.shape, ids.dtype)},
     _distinct_reference,
     strategy=_strategy.in_order,
-    workspace=lambda strategy, batch, ids, **_: runs.run_bytes(strategy, batch * ids.size, 0),
     indexed=segments.longest_axis,
 )
 # Its ids must be distinct. Without data, it writes zeros.
@@ -69,7 +67,6 @@ _add = Kernel(
     _add_reference,
     aliases={"source": "table"},
     strategy=_strategy.for_sum,
-    workspace=functools.partial(_strategy.reduction_bytes, 1),
     indexed=segments.longest_axis,
 )
 

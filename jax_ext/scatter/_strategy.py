@@ -1,4 +1,4 @@
-"""How a reduction runs on the GPU, and the workspace that this takes.
+"""How a reduction runs on the GPU.
 
 "atomics"    rows stay where they are; hot table rows are combined in shared memory
 "sort"       row numbers are sorted by id, and each run is reduced in registers
@@ -9,9 +9,6 @@
 from typing import Any
 
 import jax.numpy as jnp
-
-from jax_ext._core import workspace
-from jax_ext._core.runs import run_bytes
 
 _NARROW = 32  # up to this width, a row's atomics cost less than sorting it
 _NARROW_WITH_PLAN = 16  # and up to this one, less than reading it out of order
@@ -68,14 +65,3 @@ def for_extremum(outputs: tuple[str, ...], **call: Any) -> str:
         if "arg" not in outputs and _atomics_suit(sums=False, **call)
         else in_order(**call)
     )
-
-
-def reduction_bytes(
-    accumulators: int, strategy: str, batch: int, data: Any, ids: Any, size: int, **attrs: Any
-) -> int:
-    """The workspace of a reduction that keeps so many accumulators for each column."""
-    columns, item_bytes = width(data, ids), data.dtype.itemsize
-    runs = run_bytes(strategy, batch * ids.size, accumulators * columns * max(4, item_bytes))
-    rounded = item_bytes == 2 and not attrs.get("unrounded")
-    atomics = workspace.pieces(4 * batch * size * columns) if rounded else 0
-    return {"atomics": atomics, "presorted": runs + atomics}.get(strategy, runs)

@@ -1,6 +1,5 @@
 """Gather and segment sum, which are each other's transposes, and the segment mean."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -36,7 +35,6 @@ sum_kernel = Kernel(
     tables=["table"],
     worthwhile=_strategy.worthwhile,
     strategy=_strategy.for_sum,
-    workspace=functools.partial(_strategy.reduction_bytes, 1),
     indexed=segments.longest_axis,
 )
 

@@ -5,26 +5,15 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jax_ext._core import workspace
 from jax_ext._core.kernel import Kernel, Shapes
 from jax_ext.sparse import _cells_reference as reference
-from jax_ext.sparse._geometry import Geometry
 from jax_ext.sparse._route import BACK, route_shapes
-
-_INDEX_BYTES = 8 * 4, 8  # for each row: the table and the filter of `index_rows`
-_TALLY_BYTES = 4 * 4096 + 32  # for each sample: Tally in cuda/sparse/outputs.cu
-
-
-def _index_workspace(rows: int) -> int:
-    return workspace.pieces(*(rows * size for size in _INDEX_BYTES))
-
 
 # For each of `queries`, the first row of `coords` that holds its cell, or -1.
 find = Kernel(
     "sparse_find",
     lambda queries, **_: {"rows": (queries.shape[:1], jnp.int32)},
     reference.find,
-    workspace=lambda batch, coords, **_: _index_workspace(batch * len(coords)),
 )
 
 
@@ -36,20 +25,11 @@ def _outputs_shapes(capacity: int, **_: Any) -> Shapes:
     }
 
 
-def _outputs_workspace(batch: int, coords: Any, capacity: int, **attrs: Any) -> int:
-    cells = batch * len(coords) * math.prod(map(Geometry(**attrs).reach, range(3)))
-    kept = batch * capacity
-    listing = workspace.pieces(8 * cells, 16 * cells, 4 * kept, batch * _TALLY_BYTES)
-    sorting = workspace.pieces(*[8 * kept, 4 * kept] * 2, workspace.sort_bytes(kept, 8))
-    return listing + sorting
-
-
 # The distinct cells that `coords` reach, in ascending order.
 outputs = Kernel(
     "sparse_outputs",
     _outputs_shapes,
     reference.outputs,
-    workspace=_outputs_workspace,
     indexed=lambda coords, capacity, kernel_size, **_: max(
         len(coords) * math.prod(kernel_size), capacity
     ),
@@ -69,19 +49,11 @@ def _link_shapes(coords: Any, kernel_size: Any, **rest: Any) -> Shapes:
     return census | route_shapes(_route_rows(coords, **rest), math.prod(kernel_size))
 
 
-def _route_workspace(rows: int, sources: int) -> int:
-    sorting = workspace.pieces(*[4 * rows] * 3, workspace.sort_bytes(rows))
-    return _index_workspace(sources) + sorting
-
-
 # The route by which `out_coords` read `coords`. Without the former, the map is submanifold.
 link = Kernel(
     "sparse_link",
     _link_shapes,
     reference.link,
-    workspace=lambda batch, coords, **rest: _route_workspace(
-        batch * _route_rows(coords, **rest), batch * len(coords)
-    ),
     indexed=_most_rows,
 )
 
@@ -91,8 +63,5 @@ link_back = Kernel(
     "sparse_link_back",
     lambda coords, kernel_size, **_: route_shapes(len(coords), math.prod(kernel_size), BACK),
     reference.link_back,
-    workspace=lambda batch, coords, out_coords, **_: _route_workspace(
-        batch * len(coords), batch * len(out_coords)
-    ),
     indexed=_most_rows,
 )

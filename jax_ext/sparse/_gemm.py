@@ -10,17 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ext._core import checks, sharding, workspace
+from jax_ext._core import sharding
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext._core.segments import for_sums, read_rows
 from jax_ext._core.signature import Signature
 from jax_ext.sparse._route import BACK, BACK_OPERANDS, Route, route_operands, to_row_order
-
-# The weight gradient is split into at most this many partial sums, within about this much memory.
-_MAX_SPLITS = 1024
-_SPLIT_BYTES = 64 * 2**20
-_PLACES_PER_SPLIT = 1024  # fewer are not worth a block of their own
 
 
 def _multiply(spec: str, a: Array, b: Array, exact: bool) -> Array:
@@ -63,31 +58,6 @@ def _gradient_shapes(features: Any, out: Any, table: Any, **_: Any) -> Shapes:
     return {"weight": ((table.shape[1], features.shape[2], out.shape[2]), features.dtype)}
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def _padded_copy(batch: int, x: Any) -> int:
-    """The bytes that `aligned_rows` takes."""
-    row = x.shape[2] * x.dtype.itemsize
-    return batch * x.shape[0] * x.shape[1] * _round_up(row, 16) if row % 16 else 0
-
-
-def _conv_workspace(batch: int, features: Any, weight: Any, **_: Any) -> int:
-    taps, inputs, outputs = weight.shape
-    packed = batch * taps * _round_up(inputs * weight.dtype.itemsize, 128) * _round_up(outputs, 128)
-    return workspace.pieces(packed, _padded_copy(batch, features))
-
-
-def _gradient_workspace(batch: int, features: Any, out: Any, table: Any, **_: Any) -> int:
-    taps = table.shape[1]
-    matrices = batch * features.shape[2] * out.shape[2] * checks.accumulator(out.dtype).itemsize
-    affordable = min(max(_SPLIT_BYTES // matrices, 2 * taps), max(_MAX_SPLITS, 2 * taps))
-    splits = min(affordable, taps + table.size // _PLACES_PER_SPLIT)
-    copies = _padded_copy(batch, features), _padded_copy(batch, out)
-    return workspace.pieces(*copies, 4 * batch * taps, splits * matrices)
-
-
 def _most_rows(features: Any, order: Any, **_: Any) -> int:
     return len(order) * max(features.shape[1], order.shape[1])
 
@@ -98,7 +68,6 @@ gather_gemm = Kernel(
     _conv_reference,
     tables=["weight"],
     carried=BACK_OPERANDS,
-    workspace=_conv_workspace,
     indexed=_most_rows,
 )
 weight_gradient = Kernel(
@@ -107,7 +76,6 @@ weight_gradient = Kernel(
     _gradient_reference,
     tables=["weight"],
     carried=BACK_OPERANDS,
-    workspace=_gradient_workspace,
     indexed=_most_rows,
 )
 

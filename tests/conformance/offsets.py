@@ -50,7 +50,7 @@ def _call(target, types, offset_of, attrs, *operands):
 
 @contextlib.contextmanager
 def at_offsets(offset_of=lambda place: 1):
-    """Starts the buffer at each `place` of a call, operands and then results, so many elements in."""
+    """Offsets each buffer of a call by `offset_of(place)` elements. Operands come first."""
 
     def ffi_lowering(target, **_):
         def rule(ctx, *values, **attrs):

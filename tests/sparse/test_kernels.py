@@ -81,7 +81,6 @@ def test_one_call_for_both_routes_as_exported_programs_make():
         link.name,
         lambda **keywords: link.shapes(**keywords) | route_shapes(len(coords), 27, BACK),
         link.reference,
-        workspace=lambda **keywords: 2 * link.workspace(**keywords),
     )
     geometry = _geometry.strided("", DOWN.shape, DOWN.kernel, DOWN.stride, DOWN.padding, 1)
     operands = dict(coords=jnp.asarray(coords), out_coords=apart.coords)
