@@ -13,8 +13,10 @@ import jax
 from benchmarks.report import Report
 
 SUITES = sorted(path.parent.name for path in Path(__file__).parent.glob("*/suite.py"))
-# The modules that each name runs. "ngp" gathers the parts of Instant-NGP from two families.
-MODULES = {name: [f"{name}.suite"] for name in SUITES} | {"ngp": ["fields.suite", "rays.sampling"]}
+# The modules that each name runs. "ngp" gathers the parts of Instant-NGP from several suites.
+MODULES = {name: [f"{name}.suite"] for name in SUITES} | {
+    "ngp": ["fields.suite", "rays.sampling", "nerf.suite"]
+}
 
 
 def main() -> None:

@@ -59,7 +59,7 @@ class Report:
         self.rows.append(row | dataclasses.asdict(timing))
         own = by_contender(self.rows, OURS).get(workload, {}).get("micros")
         print(f"{workload:44} {name:22} {_describe(timing, own, floor)}", flush=True)
-        if self.kernels and name == OURS:
+        if self.kernels and name == OURS and isinstance(forms, Jax):
             for kernel, micros in forms.kernels().items():
                 short = re.sub(r"void |jax_ext::|\(anonymous namespace\)::", "", kernel)
                 print(f"    {micros:9.1f} us  {short[:100]}", flush=True)

@@ -14,7 +14,7 @@ LEAST_BYTES = 2**20  # below which temporaries are mostly alignment
 def growth(rows):
     """`{workload: (time, memory)}`, as factors, for each that also ran at ten times the size."""
     ours = by_contender(rows, OURS)
-    memory = lambda row: max(row["temporary_bytes"], LEAST_BYTES)
+    memory = lambda row: max(row["temporary_bytes"] or 0, LEAST_BYTES)
     return {
         name: (large["micros"] / small["micros"], memory(large) / memory(small))
         for name, small in ours.items()

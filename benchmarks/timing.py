@@ -65,23 +65,41 @@ class Jax:
             micros = min(micros, timed(), timed())
         return Timing(micros / self.iterations, self.compiled.memory_analysis().temp_size_in_bytes)
 
-    def kernels(self, calls: int = 5) -> dict[str, float]:
-        """After `measure`: microseconds in each GPU kernel, by the profiler."""
-        totals: dict[str, float] = collections.defaultdict(float)
+    def events(self, calls: int) -> list[tuple[float, float, str]]:
+        """After `measure`: the start, end and name of all that the GPU does, by the profiler."""
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = options.host_tracer_level = 0
         with gpu_to_ourselves(), tempfile.TemporaryDirectory() as folder:
             with jax.profiler.trace(folder, profiler_options=options):
                 for _ in range(calls):
                     jax.block_until_ready(self.compiled(*self.args))
-            profile = jax.profiler.ProfileData.from_file(
-                str(next(Path(folder).rglob("*.xplane.pb")))
+            file = next(Path(folder).rglob("*.xplane.pb"))
+            return sorted(
+                (event.start_ns / 1e3, (event.start_ns + event.duration_ns) / 1e3, event.name)
+                for plane in jax.profiler.ProfileData.from_file(str(file)).planes
+                for line in (plane.lines if plane.name.startswith("/device:GPU") else ())
+                for event in (line.events if line.name.startswith("Stream") else ())
             )
-            for plane in profile.planes:
-                for line in plane.lines if plane.name.startswith("/device:GPU") else ():
-                    for event in line.events if line.name.startswith("Stream") else ():
-                        totals[event.name] += event.duration_ns / 1e3 / calls / self.iterations
+
+    def kernels(self, calls: int = 5) -> dict[str, float]:
+        """Microseconds in each GPU kernel."""
+        totals: dict[str, float] = collections.defaultdict(float)
+        for start, end, name in self.events(calls):
+            totals[name] += (end - start) / calls / self.iterations
         return totals
+
+
+class JaxOnGpu(Jax):
+    """A jitted function, by the time that the GPU is busy. Without one, by wall time."""
+
+    def measure(self, calls: int = 10) -> Timing:
+        wall = super().measure()
+        if jax.default_backend() != "gpu":
+            return wall
+        busy = reached = 0.0
+        for start, end, _ in self.events(calls):  # kernels may overlap
+            busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
+        return Timing(busy / calls / self.iterations, wall.temporary_bytes, wall.micros)
 
 
 class Torch:

@@ -87,8 +87,7 @@ def compiled(fn, args, specs, *, devices=2, axis_type=AxisType.Auto):
         dtype = jax.dtypes.canonicalize_dtype(x.dtype)
         return jax.ShapeDtypeStruct(x.shape, dtype, sharding=NamedSharding(mesh, spec))
 
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.jit(fn).lower(*jax.tree.map(placed, args, specs)).compile().as_text()
+    return jax.jit(fn).lower(*jax.tree.map(placed, args, specs)).compile().as_text()
 
 
 if __name__ == "__main__":

@@ -1,40 +1,21 @@
-"""Proposal sampling, marching and a whole training step, on a briefly trained chair."""
+"""Proposal sampling, and marching on a briefly trained chair."""
 
 import functools
-import math
-import types
-from unittest import mock
 
 import jax
 import numpy as np
 
-from benchmarks.data import DATA
-from benchmarks.fields.plain_jax import HASH_FORMS
+from benchmarks.nerf.suite import CONFIG, MOST_STEPS, trained
 from benchmarks.rays import plain_sampling as plain_jax
 from benchmarks.timing import Jax, Torch, with_grad
 from jax_ext import rays
-from jax_ext.examples import nerf
-from jax_ext.examples._transforms import read_scene
-from jax_ext.examples._views import BOUND
-
-CONFIG = nerf.Config(steps=1024)
-MOST_STEPS = math.ceil(2 * BOUND * math.sqrt(3) / CONFIG.step_size)  # along the box's diagonal
-STEPS_PER_CALL = 16  # in one loop, which updates the state in place as the example does
 
 
 def run(report):
     proposal(report)
-    if not report.wants("march chair", "march chair x10", "ngp training step"):
-        return
-    if not (DATA / "chair").exists() or report.implementation != "cuda":
-        print("march and the training step need a GPU, and the chair in JAX_EXT_DATA")
-        return
-    scene = read_scene(DATA / "chair")
-    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "devices")):
-        params, grid = nerf.train(CONFIG, scene, quiet=True)
-        views = jax.device_put(scene.train)
-        march(report, views, grid)
-        training_step(report, views, params, grid)
+    if report.wants("march chair", "march chair x10") and (chair := trained(report, "chair")):
+        grid = rays.OccupancyGrid(**chair.trainer.state["grid"])
+        march(report, chair.trainer.data.views, grid)
 
 
 def proposal(report):
@@ -98,26 +79,3 @@ def march(report, views, grid):
             {} if "x10" in workload else peers,
             floor,
         )
-
-
-def training_step(report, views, params, grid):
-    """The example's own step, and the same with plain JAX in place of this library's three ops."""
-    state = (params, nerf.optimizer(CONFIG).init(params))
-
-    def timed(ops):
-        def steps(state, grid, views):
-            def step(state, key):
-                return nerf.train_step(CONFIG, state, grid, views, None, key)
-
-            with mock.patch.object(nerf, "rays", ops):
-                return jax.lax.scan(
-                    step, state, jax.random.split(jax.random.key(0), STEPS_PER_CALL)
-                )
-
-        return Jax(steps, state, grid, views, iterations=STEPS_PER_CALL)
-
-    plain = dict(
-        march=functools.partial(plain_jax.march, most_steps=MOST_STEPS), render=plain_jax.render
-    )
-    forms = [timed(types.SimpleNamespace(hash_encode=form, **plain)) for form in HASH_FORMS]
-    report.compare("ngp training step", timed(rays), {"plain JAX": forms})

@@ -38,6 +38,12 @@ void dispatch_float(DType dtype, Fn&& fn) {
   }
 }
 
+template <typename Fn>
+void dispatch_half(DType dtype, Fn&& fn) {
+  require(dtype == DType::kF16 || dtype == DType::kBF16, "the kernel needs float16 or bfloat16");
+  dtype == DType::kF16 ? fn(Tag<__half>{}) : fn(Tag<__nv_bfloat16>{});
+}
+
 // Calls `fn(std::true_type{})` or `fn(std::false_type{})`.
 template <typename Fn>
 void dispatch_bool(bool value, Fn&& fn) {

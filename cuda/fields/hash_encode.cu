@@ -11,7 +11,8 @@ namespace {
 constexpr int kPointsPerThread = 4;
 constexpr int kGroupWidth = 8;  // columns of the encoding: one sector in float32
 
-template <typename T, int D, int V, bool kDifferentiated>
+// Without `kGeneral`, it gives only the plain, linear encoding.
+template <typename T, int D, int V, bool kGeneral>
 __global__ void __launch_bounds__(kThreads)
     interpolate(const __grid_constant__ Layout layout, const T* __restrict__ table,
                 Points<Acc<T>, D> points, Acc<T>* __restrict__ encoded) {
@@ -19,7 +20,7 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kCorners = 1 << (D - 1);  // on this thread's side in x
   const int side = threadIdx.x & 1, pairs = kThreads / 2 >> layout.group_bits;
   const Slot<V> slot(layout, threadIdx.x >> 1);
-  const int terms = kDifferentiated ? layout.terms : 1;
+  const int terms = kGeneral ? layout.terms : 1;
   table += slot.table_offset;
   encoded += slot.table * points.count * terms * layout.width();
   for (int turn = 0; turn < kPointsPerThread; ++turn) {
@@ -43,14 +44,15 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
     for (int term = 0; term < terms; ++term) {
-      const int derivative = kDifferentiated ? layout.derivatives[term] : 0;
+      const int derivative = kGeneral ? layout.derivatives[term] : 0;
       Vec<P, V> sum = {};
 #pragma unroll
       for (int c = 0; c < kCorners; ++c) {
         P weight = 1;
 #pragma unroll
         for (int axis = 0; axis < D; ++axis) {
-          weight *= cell.factor(derivative, axis, (2 * c + side) >> axis & 1);
+          weight *=
+              cell.factor(kGeneral && layout.smooth, derivative, axis, (2 * c + side) >> axis & 1);
         }
 #pragma unroll
         for (int f = 0; f < V; ++f) sum[f] += weight * static_cast<P>(corners[c][f]);
@@ -75,11 +77,11 @@ void hash_encode(Call& call) {
     using T = typename decltype(tag)::type;
     dispatch_shape<4>(positions.dim(-1), table, encoded, [&](auto d, auto v) {
       constexpr int D = decltype(d)::value, V = decltype(v)::value;
-      const int group_bits =
-          bits_for(std::min<int>(kGroupWidth, table.dim(-3) * table.dim(-1)) / V) - 1;
+      const int group_bits = bits_for(std::min<int>(kGroupWidth, encoded.dim(-1)) / V) - 1;
       const Layout layout =
           make_layout(call, table, V, group_bits, (kThreads / 2 >> group_bits) * kPointsPerThread);
-      launch(layout.derivatives[0] ? interpolate<T, D, V, true> : interpolate<T, D, V, false>,
+      const bool general = layout.smooth || layout.derivatives[0];
+      launch(general ? interpolate<T, D, V, true> : interpolate<T, D, V, false>,
              {layout.blocks(call.batch()), kThreads}, call.stream, layout, table.as<T>(),
              prepare_points<Acc<T>, D>(call), encoded.as<Acc<T>>());
     });

@@ -11,20 +11,23 @@
 namespace jax_ext::fields {
 
 constexpr int kMaxLevels = 256;
-constexpr int kMaxTerms = 3;
+constexpr int kMaxTerms = 44;  // the sixth derivatives of smoothstep in four dimensions
 
 // A slot is as many features of one level as a thread moves at once.
 struct Layout {
-  unsigned rows;
+  unsigned rows;        // of a hashed level
+  unsigned table_rows;  // of all levels
   int levels, features;
   int slots_per_level;
   int group_bits;  // a block works on 2**group_bits slots
   int points_per_block;
   unsigned blocks_per_table;
   int largest_dense;  // resolution
+  bool smooth;
   int terms;
-  int derivatives[kMaxTerms];  // for each term, a bit for each axis that it is differentiated along
+  uint8_t derivatives[kMaxTerms];  // for each term and axis, two bits for the derivative's order
   int resolutions[kMaxLevels];
+  unsigned starts[kMaxLevels];  // each level's first row
 
   __host__ __device__ int width() const { return levels * features; }
 
@@ -45,7 +48,9 @@ void dispatch_shape(int64_t dimensions, const Tensor& table, const Tensor& encod
     if (features % 2 == 0) return fn(d, std::integral_constant<int, 2>{});
     fn(d, std::integral_constant<int, 1>{});
   };
-  dimensions == 2 ? with(std::integral_constant<int, 2>{}) : with(std::integral_constant<int, 3>{});
+  if (dimensions == 2) return with(std::integral_constant<int, 2>{});
+  if (dimensions == 3) return with(std::integral_constant<int, 3>{});
+  with(std::integral_constant<int, 4>{});
 }
 
 inline Layout make_layout(const Call& call, const Tensor& table, int slot_width, int group_bits,
@@ -53,8 +58,10 @@ inline Layout make_layout(const Call& call, const Tensor& table, int slot_width,
   const auto resolutions = call.integers("resolutions"), derivatives = call.integers("derivatives");
   require(resolutions.size() <= kMaxLevels && derivatives.size() <= kMaxTerms, "too many levels");
   Layout layout = {};
-  layout.rows = table.dim(-2);
-  layout.levels = table.dim(-3);
+  layout.rows = call.integer("rows");
+  layout.table_rows = table.dim(-2);
+  layout.levels = resolutions.size();
+  layout.smooth = call.text("interpolation") == "smoothstep";
   layout.features = table.dim(-1);
   layout.slots_per_level = layout.features / slot_width;
   layout.group_bits = group_bits;
@@ -63,6 +70,7 @@ inline Layout make_layout(const Call& call, const Tensor& table, int slot_width,
   layout.terms = derivatives.size();
   std::copy(derivatives.begin(), derivatives.end(), layout.derivatives);
   std::copy(resolutions.begin(), resolutions.end(), layout.resolutions);
+  std::copy_n(call.integers("starts").begin(), layout.levels, layout.starts);
   for (const int resolution : resolutions) {
     if (std::pow(resolution + 1.0, call.input("positions").dim(-1)) < layout.rows + 0.5) {
       layout.largest_dense = std::max(layout.largest_dense, resolution);
@@ -94,7 +102,7 @@ struct Slot {
     resolution = layout.resolutions[level];
     dense = resolution <= layout.largest_dense;
     table = block / layout.blocks_per_table;
-    table_offset = (table * layout.levels + level) * layout.rows * layout.features +
+    table_offset = (table * layout.table_rows + layout.starts[level]) * layout.features +
                    (column - level * layout.features);
     first_point = (block - table * layout.blocks_per_table) * layout.points_per_block;
   }
@@ -104,16 +112,18 @@ struct Slot {
     const unsigned side = resolution + 1;
     if (axis == 0) return coordinate;
     if (axis == 1) return coordinate * (dense ? side : 2654435761u);
-    return coordinate * (dense ? side * side : 805459861u);
+    if (axis == 2) return coordinate * (dense ? side * side : 805459861u);
+    return coordinate * (dense ? side * side * side : 3674653429u);
   }
 
   template <int D>
   __device__ unsigned row(const Layout& layout, const unsigned (&parts)[D]) const {
-    const unsigned z = D == 3 ? parts[D - 1] : 0;
-    const unsigned hash = parts[0] ^ parts[1] ^ z;
+    unsigned hash = 0, sum = 0;
+#pragma unroll
+    for (int axis = 0; axis < D; ++axis) hash ^= parts[axis], sum += parts[axis];
     const unsigned hashed =
         layout.rows & (layout.rows - 1) ? hash % layout.rows : hash & (layout.rows - 1);
-    return dense ? parts[0] + parts[1] + z : hashed;
+    return dense ? sum : hashed;
   }
 };
 
@@ -140,9 +150,17 @@ struct Cell {
   }
 
   // A corner's weight is the product of these over the axes.
-  __device__ P factor(int derivative, int axis, bool high) const {
-    return derivative >> axis & 1 ? (high ? slope[axis] : -slope[axis])
-                                  : (high ? fraction[axis] : 1 - fraction[axis]);
+  __device__ P factor(bool smooth, int derivative, int axis, bool high) const {
+    const int order = derivative >> 2 * axis & 3;
+    const P f = fraction[axis], s = slope[axis];
+    P rise = order ? s : f;  // of the high side
+    if (smooth) {
+      rise = order == 0   ? f * f * (3 - 2 * f)
+             : order == 1 ? 6 * f * (1 - f) * s
+             : order == 2 ? (6 - 12 * f) * s * s
+                          : -12 * s * s * s;
+    }
+    return high ? rise : P(order == 0) - rise;
   }
 };
 

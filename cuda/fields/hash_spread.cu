@@ -109,15 +109,16 @@ __device__ bool crowded(const Slot<V>& slot, const Points<P, D>& points, unsigne
 }
 
 template <typename P, int D, int V>
-__device__ Share<P, D, V> share_of(const Slot<V>& slot, const Point<P, D>& point, int derivative,
-                                   const Vec<P, V>& values) {
+__device__ Share<P, D, V> share_of(const Slot<V>& slot, const Point<P, D>& point, bool smooth,
+                                   int derivative, const Vec<P, V>& values) {
   const Cell<P, D> cell(point.position, slot.resolution);
   Share<P, D, V> share = {};
 #pragma unroll
   for (int i = 0; i < 2 * D; ++i) {
     const int axis = i / 2, parity = i % 2;
     const unsigned high = (cell.low[axis] ^ parity) & 1, vertex = cell.low[axis] + high;
-    share.sides[axis][parity] = {slot.part(axis, vertex), cell.factor(derivative, axis, high)};
+    share.sides[axis][parity] = {slot.part(axis, vertex),
+                                 cell.factor(smooth, derivative, axis, high)};
     share.entries |= (vertex / 2 % 4) << (2 * axis + 8 * parity);
   }
   if (cell.is_number) share.values = values;
@@ -161,7 +162,10 @@ __global__ void __launch_bounds__(kWarpSize)
   for (unsigned turn = 0; turn < items; turn += kCorners) {
     const unsigned item = turn + parities;
     __syncwarp();
-    shares[parities][which] = share_of(slot, point, layout.derivatives[term_of(item)], values);
+    shares[parities][which] =
+        !layout.smooth && !layout.derivatives[0]  // the usual case, with its constants folded
+            ? share_of(slot, point, false, 0, values)
+            : share_of(slot, point, layout.smooth, layout.derivatives[term_of(item)], values);
     __syncwarp();
     point = next;
     values = values_of(item + kCorners, point);
@@ -212,8 +216,9 @@ void spread_into(const Tensor& table, Call& call) {
   fill_bytes(table.data, 0, table.bytes(), call.stream);
   if (call.text("strategy") != "fixed point") return add_to(AtomicSums<P>{table.as<P>()});
 
-  // Every corner of every point may land on one entry.
-  FixedPointSums<P> sums = {table.as<P>(), nullptr, 61 - bits_for(call.rows() << D)};
+  // Every corner of every term of every point may land on one entry. Two bits are spare.
+  const int64_t most = (call.rows() << D) * ceil_div(layout.terms, 3);
+  FixedPointSums<P> sums = {table.as<P>(), nullptr, 61 - bits_for(most)};
   add_to(sums);
   sums.sums = call.workspace.take<unsigned long long>(table.size());
   fill_bytes(sums.sums, 0, table.size() * sizeof(*sums.sums), call.stream);

@@ -82,8 +82,12 @@ class Tile {
     ends[threadIdx.x] = 0;
     if (threadIdx.x < kWarps) entering[threadIdx.x] = -1;
     __syncthreads();
+    // Threads share out the tile's rays. Where most of them are empty, as in a frame of mostly sky,
+    // each thread searches for those that start among its own samples instead.
+    const bool searches = __builtin_expect(slots_ > kMostWalked, 0);
+    int k = searches ? -1 : static_cast<int>(threadIdx.x) - kThreads;
 #pragma unroll 1
-    for (unsigned k = threadIdx.x; k < slots_; k += kThreads) {
+    while (static_cast<unsigned>(k = searches ? next_own_slot(k) : k + kThreads) < slots_) {
       const Run run = run_in_window(first_slot_ + k);
       if (run.start >= run.end) continue;
       on_ray(first_ray + run.ray);
@@ -215,6 +219,7 @@ class Tile {
 
  private:
   static constexpr unsigned kPerWarp = kWarpSize * kItems;
+  static constexpr unsigned kMostWalked = 2 * kWindow;  // rays of a tile
 
   // The thread's samples that lie before `end` in the window.
   __device__ static Mask below(int end) {
@@ -241,6 +246,26 @@ class Tile {
                         : layout.run(element, slot);
     const auto place = [&](int at) { return low + min(max(at - position_, 0), high - low); };
     return {run.ray, place(run.start), place(run.end)};
+  }
+
+  // The first of the tile's rays after `slot` that starts at `place` or later, or else `slots_`.
+  __device__ int first_from(int slot, int place) const {
+    int begin = slot + 1;
+#pragma unroll 1
+    for (int end = slots_; begin < end;) {
+      const int middle = begin + (end - begin) / 2;
+      run_in_window(first_slot_ + middle).start < place ? begin = middle + 1 : end = middle;
+    }
+    return begin;
+  }
+
+  // The next ray after `slot` that starts at one of this thread's samples, or else `slots_`. Of
+  // rays with the same start, only the last can hold samples.
+  __device__ int next_own_slot(int slot) const {
+    const int own = threadIdx.x * kItems, next = slot < 0 ? first_from(slot, own) : slot + 1;
+    if (next >= slots_) return slots_;
+    const int start = run_in_window(first_slot_ + next).start;
+    return start < min(own + kItems, high) ? first_from(next, start + 1) - 1 : slots_;
   }
 
   int first_slot_ = 0, position_ = 0, entering_ray_, readable_;

@@ -5,7 +5,7 @@
 // only its right one takes adjacent registers from a single row.
 #pragma once
 
-#include "sparse/ptx.cuh"
+#include "common/ptx.cuh"
 #include "sparse/route.cuh"
 #include "sparse/rows.cuh"
 

@@ -3,7 +3,7 @@
 
 #include "common/dtypes.cuh"
 #include "common/launch.cuh"
-#include "sparse/ptx.cuh"
+#include "common/ptx.cuh"
 
 namespace jax_ext::sparse {
 

@@ -13,6 +13,7 @@ from jax._src import source_info_util
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import Primitive, get_opaque_trace_state, no_effects
 from jax.extend.mlir import lower_with_sharding_in_types
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 # Before jax 0.11, the CPU's compiler drops optimization barriers ahead of fusion.
@@ -125,6 +126,11 @@ def define_checkify(p: Primitive, replacement: Callable[..., Sequence[Any]]) -> 
         return _checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *arrays)
 
     _checkify.error_checks[p] = rule
+
+
+def barrier(value: Any) -> Any:
+    """In a lowering rule: an MLIR value behind an optimization barrier."""
+    return stablehlo.OptimizationBarrierOp([value]).results[0]
 
 
 def platforms(ctx: Any) -> Sequence[str]:

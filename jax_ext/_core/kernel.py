@@ -58,6 +58,8 @@ class Kernel:
         number of batch elements.
       strategy: names the method that suits these sizes; also takes `batch` and the names of the
         `outputs` in use. The handler gets it as the attribute `strategy`.
+      has_handler: False for a primitive that always runs its reference, such as a tangent that
+        exists to be transposed into a kernel.
     """
 
     def __init__(
@@ -73,6 +75,7 @@ class Kernel:
         indexed: Callable[..., int] | None = None,
         worthwhile: Callable[..., bool] | None = None,
         strategy: Callable[..., str] | None = None,
+        has_handler: bool = True,
     ):
         for rule, names in dict(tables=tables, optional=optional, carried=carried).items():
             require_collection(name, rule, names)
@@ -84,8 +87,11 @@ class Kernel:
         self._eager = functools.lru_cache(256)(lambda sig: jax.jit(self._binder(sig)))
 
         self.primitive = p = _jax.primitive(self.target, self._run_eagerly, self.result_types)
-        _jax.define_lowering(p, functools.partial(lowering.elsewhere, self))
-        _jax.define_lowering(p, functools.partial(lowering.on_cuda, self), platform="cuda")
+        if has_handler:
+            _jax.define_lowering(p, functools.partial(lowering.elsewhere, self))
+            _jax.define_lowering(p, functools.partial(lowering.on_cuda, self), platform="cuda")
+        else:
+            _jax.define_lowering(p, functools.partial(lowering.reference, self))
         _jax.define_batching(p, self._batch)
         _jax.define_jvp(p, self._jvp_of_reference)
         _jax.define_pruning(p, self._drop_unused)
@@ -144,6 +150,7 @@ class Kernel:
             raise ValueError(f"{self.name}: an attribute cannot be named {min(clashes)!r}")
         for name, value in attrs.items():
             whole = isinstance(value, tuple) and all(isinstance(x, int) for x in value)
+            whole |= jax.export.is_symbolic_dim(value)  # then only the reference can run
             if not whole and not isinstance(value, int | float | str | None):
                 raise TypeError(
                     f"{self.name}: the attribute {name} is {value!r}, but must be a Python int, "

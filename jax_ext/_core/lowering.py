@@ -26,7 +26,7 @@ def elsewhere(kernel: Kernel, ctx: Any, *values: Any, sig: Signature) -> Any:
             f'{kernel.name}: implementation="cuda" needs an NVIDIA GPU, but this computation is '
             f"for {platforms}. Pass implementation=None to fall back to jnp there."
         )
-    return _reference(kernel, ctx, values, sig)
+    return reference(kernel, ctx, *values, sig=sig)
 
 
 def on_cuda(kernel: Kernel, ctx: Any, *values: Any, sig: Signature) -> Any:
@@ -34,19 +34,19 @@ def on_cuda(kernel: Kernel, ctx: Any, *values: Any, sig: Signature) -> Any:
         if sig.implementation == "cuda":
             raise RuntimeError(f'{kernel.name}: implementation="cuda" cannot run: {obstacle}')
         _warn_once(f"Running plain jnp on the GPU, which is slower: {obstacle}")
-        return _reference(kernel, ctx, values, sig)
+        return reference(kernel, ctx, *values, sig=sig)
     if found := checks.symbolic_shape(dict(zip(sig.inputs, ctx.avals_in, strict=True))):
         reason = f"{found}, but every size must be static for the CUDA kernel"
         if sig.implementation == "cuda":
             raise ValueError(f"{kernel.name}: {reason}")
         _warn_once(f"{kernel.name}: running plain jnp on the GPU, which is slower: {reason}")
-        return _reference(kernel, ctx, values, sig)
+        return reference(kernel, ctx, *values, sig=sig)
     if any(aval.size == 0 for aval in (*ctx.avals_in, *ctx.avals_out)):
-        return _reference(kernel, ctx, values, sig)
+        return reference(kernel, ctx, *values, sig=sig)
     sizes = kernel.element(sig, ctx.avals_in)
     sizes["batch"] = math.prod(ctx.avals_in[0].shape[: sig.batch_ndim])
     if sig.implementation is None and kernel.worthwhile and not kernel.worthwhile(**sizes):
-        return _reference(kernel, ctx, values, sig)
+        return reference(kernel, ctx, *values, sig=sig)
     if (parts := _row_parts(ctx, sig)) > 1:
         split = functools.partial(_in_parts, kernel, sig, parts)
         return _jax.lower_function(sharding.automatically(split, ctx.avals_out))(ctx, *values)
@@ -61,7 +61,7 @@ def _warn_once(message: str) -> None:
     checks.warn(message)
 
 
-def _reference(kernel: Kernel, ctx: Any, values: Sequence[Any], sig: Signature) -> Any:
+def reference(kernel: Kernel, ctx: Any, *values: Any, sig: Signature) -> Any:
     return _jax.lower_function(functools.partial(kernel.run_reference, sig=sig))(ctx, *values)
 
 
@@ -134,5 +134,9 @@ def _custom_call(kernel: Kernel, ctx: Any, values: Sequence[Any], sig: Signature
         extra_attributes=sharding.batch_attributes(sig.batch_ndim, ctx.avals_in, types),
     )
     results: Any = rule(ctx.replace(avals_out=types), *values, **encoded)
+    if _jax.partitions(ctx) > 1:
+        # In jax 0.11.2, partitioning fails to compile where the result of a custom call with a
+        # sharding rule goes straight into nested functions, as in `segment_max(...) // 2`.
+        results = [_jax.barrier(y) for y in results]
     pairs = zip(results, ctx.avals_out, strict=False)
     return [_jax.constrain_sharding(ctx, y, aval) for y, aval in pairs]

@@ -52,7 +52,8 @@ def spherical_harmonics(directions: ArrayLike, degree: int) -> Array:
 
     # Each harmonic is an associated Legendre polynomial in z times a part of (x + iy)**m.
     terms: dict[int, Array] = {}
-    real, imaginary = jnp.ones_like(x), jnp.zeros_like(x)
+    imaginary = 0 * length_squared  # not zeros_like, which vmap would leave unsharded
+    real = 1 + imaginary
     for m in range(degree + 1):
         below: Any = 0.0
         legendre: Any = (-1.0) ** m * math.prod(range(1, 2 * m, 2))

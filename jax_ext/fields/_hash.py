@@ -1,13 +1,15 @@
 """The multiresolution hash encoding of Instant-NGP.
 
 Two kernels, each the other's transpose, give every derivative. `hash_encode` reads the table and
-`hash_spread` adds to it. Both take `derivatives`: one term for each entry, whose bits name the axes
-of the position that the term is differentiated along. The plain encoding is `(0,)`, and its
-Jacobian in three dimensions is `(1, 2, 4)`.
+`hash_spread` adds to it. They see the table as `[R, F]`, in which level `l` has the rows from
+`starts[l]`. Both take `derivatives`, with one entry for each term of the result. An entry has two
+bits for each axis, which say how often the term is differentiated along it. The plain encoding is
+`(0,)`, and its Jacobian in three dimensions is `(1, 4, 16)`.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -26,24 +28,28 @@ from jax_ext.fields import _hash_reference
 _MOST_LEVELS, _BINS = 256, 2**18  # as in cuda/fields/
 _FEWEST_TO_SORT = 2**17
 _MOST_RESOLUTION = 2**24
+_ROW_ALIGNMENT = 8  # of each level of a packed table, so that it starts on a sector
+
+Interpolation = Literal["linear", "smoothstep"]
+_DEGREES = {"linear": 1, "smoothstep": 3}  # of the weights, as polynomials along one axis
 
 
-def _encoded_shape(positions: Any, table: Any, derivatives: tuple[int, ...], **_: Any) -> Shapes:
-    levels, _rows, features = table.shape
-    return dict(
-        encoded=((positions.shape[0], len(derivatives), levels * features), positions.dtype)
-    )
+def _encoded_shape(
+    positions: Any, table: Any, resolutions: tuple[int, ...], derivatives: tuple[int, ...], **_: Any
+) -> Shapes:
+    shape = positions.shape[0], len(derivatives), len(resolutions) * table.shape[1]
+    return dict(encoded=(shape, positions.dtype))
 
 
-def _table_shape(encoded: Any, resolutions: tuple[int, ...], rows: int, **_: Any) -> Shapes:
-    levels = len(resolutions)
-    return dict(table=((levels, rows, encoded.shape[-1] // levels), encoded.dtype))
+def _table_shape(encoded: Any, starts: tuple[int, ...], **_: Any) -> Shapes:
+    return dict(table=((starts[-1], encoded.shape[-1] // (len(starts) - 1)), encoded.dtype))
 
 
 def _order(batch: int, positions: Any, table_size: int) -> str:
     """Whether sorting the points repays its cost, and fits the kernels' 32-bit numbering."""
-    fits = batch * max(len(positions), _BINS) <= checks.INT32_MAX and batch * table_size < 2**33
-    return "sorted" if fits and len(positions) >= _FEWEST_TO_SORT else "given"
+    count, dimensions = positions.shape
+    fits = batch * max(count, _BINS) <= checks.INT32_MAX and batch * table_size < 2**33
+    return "sorted" if fits and count >= _FEWEST_TO_SORT and dimensions < 4 else "given"
 
 
 def _encode_strategy(batch: int, positions: Any, table: Any, **_: Any) -> str:
@@ -68,14 +74,14 @@ _spread = Kernel(
 def _next_order(sig: Signature, positions: Array, tangent: Array) -> tuple[dict[str, Any], Any]:
     """The options for the next derivatives, and `(term, next term, tangent)` for the chain rule.
 
-    Interpolation is linear along each axis, so no term is differentiated twice along one.
+    The weights are polynomials along each axis, so derivatives beyond their degree are left out.
     """
     tangent = jnp.where(_hash_reference.is_number(positions)[..., 0], tangent, 0)
     links = [
-        (term, axes | 1 << axis, tangent[..., axis, None])
+        (term, axes + (1 << 2 * axis), tangent[..., axis, None])
         for term, axes in enumerate(sig.attrs["derivatives"])
         for axis in range(positions.shape[-1])
-        if not axes >> axis & 1
+        if axes >> 2 * axis & 3 < _DEGREES[sig.attrs["interpolation"]]
     ]
     higher = tuple(sorted({axes for _, axes, _ in links}))
     chain = [(term, higher.index(axes), change) for term, axes, change in links]
@@ -130,20 +136,54 @@ def _spread_transpose(sig: Signature, operands: Arrays, linear: Any, cotangents:
     return _encode(operands | cotangents, **sig.options)
 
 
+def _checked_resolutions(op: str, resolutions: Any) -> tuple[int, ...]:
+    if not isinstance(resolutions, Sequence) and np.ndim(resolutions) != 1:
+        raise TypeError(f"{op}: resolutions is {resolutions!r}, but must be a sequence of integers")
+    checks.static_int(op, "the table's number of levels", len(resolutions), 1, _MOST_LEVELS)
+    given = resolutions if _jax.is_traced(resolutions) else jax.device_get(resolutions)
+    return tuple(checks.static_int(op, "a resolution", r, 1, _MOST_RESOLUTION) for r in given)
+
+
+def _packed_starts(resolutions: Sequence[int], max_rows: int, dimensions: int) -> tuple[int, ...]:
+    used = (min((resolution + 1) ** dimensions, max_rows) for resolution in resolutions)
+    return (0, *itertools.accumulate(rows + -rows % _ROW_ALIGNMENT for rows in used))
+
+
+def hash_rows(resolutions: Sequence[int], max_rows: int, dimensions: int = 3) -> int:
+    """The length of a packed table for `hash_encode(..., max_rows=max_rows)`.
+
+    A level has a row for each of its vertices, up to `max_rows`, rounded up to a multiple of 8.
+
+    Args:
+      resolutions: one for each level.
+      max_rows: the most rows of one level.
+      dimensions: of the positions; 2, 3 or 4.
+
+    >>> hash_rows([3, 100], 1024)
+    1088
+    """
+    op = "hash_rows"
+    max_rows = checks.static_int(op, "max_rows", max_rows, 1)
+    dimensions = checks.static_int(op, "dimensions", dimensions, 2, 4)
+    return _packed_starts(_checked_resolutions(op, resolutions), max_rows, dimensions)[-1]
+
+
 @operation("table", "positions")
 def hash_encode(
     table: ArrayLike,
     positions: ArrayLike,
     resolutions: Sequence[int],
     *,
+    max_rows: int | None = None,
+    interpolation: Interpolation = "linear",
     deterministic: bool = False,
     implementation: Implementation = None,
 ) -> Array:
     """Features interpolated from grids of several resolutions, as in Instant-NGP.
 
-    Level `l` interpolates linearly at `clip(p, 0, 1) * resolutions[l]`, among `resolutions[l] + 1`
-    vertices along each axis. If they all fit its `T` rows, it is dense, with x fastest. Otherwise
-    vertex `(x, y, z)` reads row `(x ^ y * 2654435761 ^ z * 805459861) % T`, in uint32.
+    Level `l` interpolates at `clip(p, 0, 1) * resolutions[l]`, among `resolutions[l] + 1` vertices
+    along each axis. If they all fit its `T` rows, it is dense, with x fastest. Otherwise vertex
+    `(x, y, z, w)` reads row `(x ^ y * 2654435761 ^ z * 805459861 ^ w * 3674653429) % T`, in uint32.
     A position that holds NaN gives 0.
 
     It is differentiable to any order, in both modes, by the table and the positions. Interpolation
@@ -151,10 +191,16 @@ def hash_encode(
     is; keep the positions in float32, which the result then is too.
 
     Args:
-      table: `[L, T, F]`. Under `vmap` over the positions, it and its gradient are not copied.
-      positions: `[..., 2]` or `[..., 3]`, in the unit square or cube.
+      table: `[L, T, F]`, or a packed `[hash_rows(resolutions, max_rows, D), F]`. Under `vmap` over
+        the positions, it and its gradient are not copied.
+      positions: `[..., D]` from 0 to 1, where `D` is 2, 3 or 4.
       resolutions: `L` static integers.
+      max_rows: static; `T` for a packed table. That holds the levels back to back, without the rows
+        that coarse levels never read, so the optimiser has less to do.
+      interpolation: "linear", or "smoothstep", which takes the way `f` across a cell to
+        `3 f**2 - 2 f**3`. That makes the gradient by the positions continuous.
       deterministic: makes the kernels' table gradient the same bits on every run, at some cost.
+      implementation: "cuda", "jnp", or None for the best that the platform has.
 
     Returns:
       `[..., L * F]`, level by level.
@@ -165,21 +211,25 @@ def hash_encode(
     """
     op = "hash_encode"
     (table,), (positions,) = checks.floats(op, table=table), checks.floats(op, positions=positions)
-    checks.shape(op, "table", table, ["L", "T", "F"])
-    if positions.shape[-1:] != (2,):
-        checks.shape(op, "positions", positions, [..., 3], "or [..., 2]")
-    levels, rows, _ = table.shape
-    if not isinstance(resolutions, Sequence) and np.ndim(resolutions) != 1:
-        raise TypeError(f"{op}: resolutions is {resolutions!r}, but must be {levels} integers")
-    if len(resolutions) != levels:
-        raise ValueError(
-            f"{op}: resolutions has {len(resolutions)} entries, but must have one for each of the "
-            f"table's {levels} levels"
-        )
-    checks.static_int(op, "the table's number of levels", levels, 1, _MOST_LEVELS)
-    checks.static_int(op, "the table's number of rows", rows, 1)
-    given = resolutions if _jax.is_traced(resolutions) else jax.device_get(resolutions)
-    sizes = tuple(checks.static_int(op, "a resolution", r, 1, _MOST_RESOLUTION) for r in given)
+    checks.one_of(op, "interpolation", interpolation, _DEGREES)
+    if positions.shape[-1:] not in ((2,), (4,)):
+        checks.shape(op, "positions", positions, [..., 3], "or [..., 2] or [..., 4]")
+    sizes = _checked_resolutions(op, resolutions)
+    if max_rows is None:
+        checks.shape(op, "table", table, ["L", "T", "F"], "unless max_rows is given")
+        if len(sizes) != len(table):
+            raise ValueError(
+                f"{op}: resolutions has {len(sizes)} entries, but must have one for each of the "
+                f"table's {len(table)} levels"
+            )
+        rows = checks.static_int(op, "the table's number of rows", table.shape[1], 1)
+        starts = tuple(level * rows for level in range(len(sizes) + 1))
+        table = jax.lax.collapse(table, 0, 2)
+    else:
+        rows = checks.static_int(op, "max_rows", max_rows, 1)
+        starts = _packed_starts(sizes, rows, positions.shape[-1])
+        checks.shape(op, "table", table, [starts[-1], "F"], "with max_rows; see hash_rows")
+    checks.static_int(op, "the number of rows over all levels", starts[-1], 1, 2**32 - 1)
 
     dtype = jnp.result_type(table, positions)
     wide = checks.accumulator(dtype)
@@ -192,6 +242,8 @@ def hash_encode(
         implementation=implementation,
         resolutions=sizes,
         rows=rows,
+        starts=starts,
+        interpolation=interpolation,
         derivatives=(0,),
         deterministic=checks.deterministic(op, deterministic),
     )

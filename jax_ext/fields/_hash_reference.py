@@ -14,7 +14,7 @@ from jax import Array
 from jax_ext._core import sharding
 from jax_ext._core.kernel import Arrays
 
-_PRIMES = (1, 2654435761, 805459861)
+_PRIMES = (1, 2654435761, 805459861, 3674653429)
 _SPLIT = 2.0**12  # multiples of its inverse, times a resolution up to it, are exact in float32
 
 
@@ -30,8 +30,23 @@ def _along_axis(x: Array, scale: np.ndarray) -> tuple[Array, Array, Array]:
     return vertex.astype(np.uint32), beyond(vertex), inside * scale
 
 
+def _rise(fraction: Array, slope: Array, order: int, interpolation: str) -> Array:
+    """The weight of a cell's high side along one axis, differentiated `order` times."""
+    f = fraction
+    if interpolation == "linear":
+        return slope if order else f
+    forms = f * f * (3 - 2 * f), 6 * f * (1 - f), 6 - 12 * f, jnp.full_like(f, -12)
+    return forms[order] * slope**order if order else forms[0]
+
+
 def _corners(
-    positions: Array, resolutions: tuple[int, ...], rows: int, derivatives: tuple[int, ...]
+    positions: Array,
+    resolutions: tuple[int, ...],
+    rows: int,
+    starts: tuple[int, ...],
+    interpolation: str,
+    derivatives: tuple[int, ...],
+    **_: Any,
 ) -> Iterator[tuple[Array, Array]]:
     """For each corner of the cells: its rows `[L, N]`, and their weights `[L, N, terms]`."""
     dimensions = positions.shape[1]
@@ -43,11 +58,13 @@ def _corners(
         for axis, (side, (vertex, fraction, slope)) in enumerate(zip(sides, axes, strict=True)):
             stride = np.where(dense, (scale.astype(np.int64) + 1) ** axis, _PRIMES[axis])
             terms.append((vertex + np.uint32(side)) * stride.astype(np.uint32))
-            value, change = (fraction, slope) if side else (1 - fraction, -slope)
-            factors.append(jnp.stack([change if d >> axis & 1 else value for d in derivatives], -1))
+            orders = [term >> 2 * axis & 3 for term in derivatives]
+            rises = [(order, _rise(fraction, slope, order, interpolation)) for order in orders]
+            factors.append(jnp.stack([x if side else int(n == 0) - x for n, x in rises], -1))
         hashed = functools.reduce(operator.xor, terms) % np.uint32(rows)
         row = jnp.where(dense, functools.reduce(operator.add, terms), hashed)
-        yield row.astype(np.int32), functools.reduce(operator.mul, factors)
+        row += np.array(starts[:-1], np.uint32)[:, None]
+        yield row, functools.reduce(operator.mul, factors)
 
 
 def is_number(positions: Array) -> Array:
@@ -58,40 +75,26 @@ def is_number(positions: Array) -> Array:
 _IN_RANGE: dict[str, Any] = dict(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def encode(
-    positions: Array,
-    table: Array,
-    resolutions: tuple[int, ...],
-    derivatives: tuple[int, ...],
-    **_: Any,
-) -> Arrays:
-    levels, rows, features = table.shape
+def encode(positions: Array, table: Array, **layout: Any) -> Arrays:
     table = table.astype(positions.dtype)  # so that autodiff too sums in float32
-    read = jax.vmap(lambda level, row: level.at[row].get(**_IN_RANGE))
     total: Any = sum(
-        weight[..., None] * read(table, row)[:, :, None]
-        for row, weight in _corners(positions, resolutions, rows, derivatives)
+        weight[..., None] * table.at[row].get(**_IN_RANGE)[:, :, None]
+        for row, weight in _corners(positions, **layout)
     )
-    total = total.transpose(1, 2, 0, 3).reshape(
-        positions.shape[0], len(derivatives), levels * features
-    )
+    total = jax.lax.collapse(total.transpose(1, 2, 0, 3), 2)
     return dict(encoded=jnp.where(is_number(positions), total, 0))
 
 
-def spread(
-    positions: Array,
-    encoded: Array,
-    resolutions: tuple[int, ...],
-    derivatives: tuple[int, ...],
-    rows: int,
-    **_: Any,
-) -> Arrays:
-    levels = len(resolutions)
-    features = encoded.shape[-1] // levels
+def spread(positions: Array, encoded: Array, **layout: Any) -> Arrays:
+    levels = len(layout["resolutions"])
     values = jnp.where(is_number(positions), encoded, 0)
-    values = values.reshape(*encoded.shape[:2], levels, features).transpose(2, 0, 1, 3)
-    add = jax.vmap(lambda level, row, x: level.at[row].add(x, **_IN_RANGE))
-    table = sharding.vary_like(jnp.zeros((levels, rows, features), encoded.dtype), encoded)
-    for row, weight in _corners(positions, resolutions, rows, derivatives):
-        table = add(table, row, (weight[..., None] * values).sum(2))
-    return dict(table=table)
+    values = values.reshape(*encoded.shape[:2], levels, encoded.shape[2] // levels)
+    rows, weights = map(jnp.stack, zip(*_corners(positions, **layout), strict=True))
+    column = sharding.vary_like(jnp.zeros(layout["starts"][-1], encoded.dtype), encoded)
+
+    # On a CPU, one scatter for each feature is three times as fast as one for each corner.
+    def add(feature: Array) -> Array:
+        return column.at[rows].add((weights * feature).sum(-1), **_IN_RANGE)
+
+    columns = [add(feature) for feature in values.transpose(3, 2, 0, 1)]
+    return dict(table=jnp.stack(columns, -1) if columns else column[:, None][:, :0])

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_ext._core import checks
+from jax_ext._core.operation import operation
 
 RADIUS = 5
 SIGMA = 1.5
@@ -51,6 +52,7 @@ def _mean_ssim(a: Array, b: Array, padding: str, data_range: float) -> Array:
     return (luminance * structure).mean((-3, -2, -1))
 
 
+@operation("a", "b")
 def ssim(
     a: ArrayLike,
     b: ArrayLike,

@@ -18,12 +18,14 @@ from jax_ext.rays._render import (
 )
 from jax_ext.rays._samples import Samples, compact
 from jax_ext.rays._scan import cumprod, cumsum
+from jax_ext.rays._trace import Traced, trace
 
 __all__ = [
     "OccupancyGrid",
     "Packing",
     "Rendering",
     "Samples",
+    "Traced",
     "accumulate",
     "compact",
     "cumprod",
@@ -36,6 +38,7 @@ __all__ = [
     "march",
     "render",
     "render_alpha",
+    "trace",
     "weights_from_alpha",
     "weights_from_density",
 ]

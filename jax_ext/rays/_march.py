@@ -21,7 +21,7 @@ from jax_ext.rays._occupancy import OccupancyGrid, check_scalar
 from jax_ext.rays._packing import Packing
 from jax_ext.rays._samples import Samples
 
-_MOST_STEPS = 2**23  # beyond it, float32 cannot hold a step's index and a half
+MOST_STEPS = 2**23  # beyond it, float32 cannot hold a step's index and a half
 
 
 def _shapes(steps: Any, origins: Any, capacity: int, **_: Any) -> Shapes:
@@ -42,7 +42,7 @@ def _shapes(steps: Any, origins: Any, capacity: int, **_: Any) -> Shapes:
 
 
 # A row is a whole march, so that the marches of a vmap share one mask.
-_march = Kernel(
+march_kernel = Kernel(
     "march",
     _shapes,
     reference,
@@ -82,7 +82,7 @@ def _course(
     steps = jnp.floor((end - start) / step_size + 0.5)
     course = dict(origins=origins, directions=directions, start=start, step_size=step_size)
     if cone_angle is not None:
-        even = jnp.ceil((step_size / cone_angle - start) / step_size).clip(0, _MOST_STEPS + 1)
+        even = jnp.ceil((step_size / cone_angle - start) / step_size).clip(0, MOST_STEPS + 1)
         first_middle = (start + even * step_size) * (1 + cone_angle / 2)
         growing = jnp.floor(jnp.log(end / first_middle) / jnp.log1p(cone_angle)) + 1
         steps = jnp.where(steps <= even, steps, even + jnp.fmax(growing, 0))
@@ -117,13 +117,47 @@ def _on_rays_jvp(
     return _on_rays(deterministic, implementation, *primals), changes
 
 
-def _check_steps(step_size: Any = 1.0, cone_angle: Any = 0.0, **_: Any) -> dict[str, Any]:
+def check_steps(op: str, step_size: Any = 1.0, cone_angle: Any = 0.0, **_: Any) -> dict[str, Any]:
     """Steps that are known not to widen get a `cone_angle` of None, and a simpler kernel."""
-    check_scalar("march", "step_size", step_size)
-    check_scalar("march", "cone_angle", cone_angle, zero_allowed=True)
+    check_scalar(op, "step_size", step_size)
+    check_scalar(op, "cone_angle", cone_angle, zero_allowed=True)
     return dict(
         cone_angle=cone_angle if _jax.is_traced(cone_angle) or float(cone_angle) > 0 else None
     )
+
+
+def march_operands(
+    op: str,
+    origins: Array,
+    directions: Array,
+    grid: OccupancyGrid,
+    *,
+    step_size: Any,
+    near: Any,
+    far: Any,
+    cone_angle: Any,
+    max_steps: int,
+    key: Array | None = None,
+) -> tuple[Arrays, Array]:
+    """Checks the arguments. Gives the kernel's operands, and which rays `max_steps` cuts short."""
+    if not isinstance(grid, OccupancyGrid):
+        raise TypeError(f"{op}: grid is a {type(grid).__name__}, but must be an OccupancyGrid")
+    checks.shape(op, "grid.lower", grid.lower, [3], "(use vmap for a batch of grids)")
+    checks.shape(op, "origins", origins, ["R", 3])
+    checks.shape(op, "directions", directions, origins.shape, "like origins")
+    max_steps = min(checks.static_int(op, "max_steps", max_steps), MOST_STEPS)
+    near, far = checks.array(op, "near", near), checks.array(op, "far", far)
+    for name, x in dict(near=near, far=far).items():
+        if x.ndim:
+            checks.shape(op, name, x, origins.shape[:1], "or a single number")
+
+    dtype = checks.accumulator(origins.dtype)
+    reals = [origins, directions, grid.lower, grid.upper, near, far, step_size]
+    reals = jax.tree.map(
+        lambda x: jax.lax.stop_gradient(jnp.asarray(x, dtype)), [*reals, cone_angle]
+    )
+    course, cut = _course(*reals, key, grid.levels, max_steps)
+    return course | dict(mask=jnp.reshape(grid.mask, (grid.levels, *grid.resolution))), cut
 
 
 @operation(
@@ -135,7 +169,7 @@ def _check_steps(step_size: Any = 1.0, cone_angle: Any = 0.0, **_: Any) -> dict[
     "far",
     "cone_angle",
     "key",
-    on_host=_check_steps,
+    on_host=functools.partial(check_steps, "march"),
 )
 def march(
     origins: ArrayLike,
@@ -187,32 +221,16 @@ def march(
     [1.25 1.75 3.25 3.75 0.  ] [ 0  0  0  0 -1]
     """
     op = "march"
-    if not isinstance(grid, OccupancyGrid):
-        raise TypeError(f"{op}: grid is a {type(grid).__name__}, but must be an OccupancyGrid")
-    checks.shape(op, "grid.lower", grid.lower, [3], "(use vmap for a batch of grids)")
     origins, directions = checks.floats(op, origins=origins, directions=directions)
-    checks.shape(op, "origins", origins, ["R", 3])
-    checks.shape(op, "directions", directions, origins.shape, "like origins")
     capacity = checks.static_int(op, "capacity", capacity)
-    max_steps = min(checks.static_int(op, "max_steps", max_steps), _MOST_STEPS)
-    near, far = checks.array(op, "near", near), checks.array(op, "far", far)
-    for name, x in dict(near=near, far=far).items():
-        if x.ndim:
-            checks.shape(op, name, x, origins.shape[:1], "or a single number")
-
-    dtype = checks.accumulator(origins.dtype)
-    reals = [origins, directions, grid.lower, grid.upper, near, far, step_size]
-    reals = jax.tree.map(
-        lambda x: jax.lax.stop_gradient(jnp.asarray(x, dtype)), [*reals, cone_angle]
-    )
-    course, cut = _course(*reals, key, grid.levels, max_steps)
-    mask = jnp.reshape(grid.mask, (grid.levels, *grid.resolution))
-    found = _march(course | dict(mask=mask), capacity=capacity, implementation=implementation)
+    steps = dict(step_size=step_size, near=near, far=far, cone_angle=cone_angle, key=key)
+    operands, cut = march_operands(op, origins, directions, grid, max_steps=max_steps, **steps)
+    found = march_kernel(operands, capacity=capacity, implementation=implementation)
     faults.overflow(op, "samples", found["dropped"], capacity, on_overflow)
     points = found["positions"], found["sample_directions"]
     deterministic = checks.deterministic(op, deterministic)
     if checks.static_bool(op, "differentiable", differentiable):
-        rays = jnp.stack([origins, directions], 1).astype(dtype)
+        rays = jnp.stack([origins, directions], 1).astype(found["ts"].dtype)
         points = _on_rays(deterministic, implementation, rays, found)
     return Samples(
         ts=found["ts"],

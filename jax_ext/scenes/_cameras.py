@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext.scenes import _lenses, _path, _poses
+from jax_ext.scenes import _lenses, _near, _path, _poses
 from jax_ext.scenes._lenses import MODELS
 
 
@@ -179,6 +179,22 @@ class Cameras:
         if twists.shape != (len(self), 6):
             raise ValueError(f"Cameras.moved: twists must be {(len(self), 6)}, not {twists.shape}")
         return dataclasses.replace(self, viewmat=_moved(self.viewmat, twists))
+
+    def near_planes(self, points: Any) -> np.ndarray:
+        """`[V]`: how far along its rays each camera's view is safely empty. It runs on the host.
+
+        A field that is sampled from the lens onwards explains each photograph with fog just in
+        front of it. This is half the distance to the nearest points in view, less a few strays. A
+        camera that sees too few points gets half its distance from the unit ball. No result is
+        below 0.02.
+
+        Args:
+            points: `[P, 3]`, such as `Scene.points`. P may be 0.
+        """
+        viewmat, K, sizes, model = jax.device_get((self.viewmat, self.K, self.sizes, self.model))
+        if np.shape(points)[1:] != (3,):
+            raise ValueError(f"Cameras.near_planes: points must be [P, 3], not {np.shape(points)}")
+        return _near.planes(viewmat, K, sizes, model < _lenses.FISHEYE, np.asarray(points))
 
     def path(self, frames: int, *, up: Any = (0, 0, 1)) -> "Cameras":
         """Pinhole cameras for a smooth film that stays close to these cameras. It runs on the host.

@@ -37,6 +37,8 @@ class Entry:
       errors: `(inputs -> replacements, exception, pattern)`.
       geometry: float inputs that stay float32 when the rest are half precision.
       slack: multiplies the tolerance.
+      arithmetic: the dtype that the op computes in, where its inputs' is wider.
+      loops: whether the op is a loop round its kernels.
     """
 
     name: str
@@ -54,6 +56,8 @@ class Entry:
     dtypes: Sequence[str] = FLOATS
     geometry: Sequence[str] = ()
     slack: float = 1.0
+    arithmetic: str = "float64"
+    loops: bool = False
 
     def draw(self, seed=0, dtype="float32"):
         return self.cast(self.inputs(np.random.default_rng(seed)), dtype)
@@ -98,7 +102,7 @@ class Entry:
         return both if self.wrt else lambda inputs: (fn(inputs), {})
 
     def tolerance(self, dtype="float32"):
-        return TOLERANCE[dtype] * self.slack
+        return max(TOLERANCE[dtype], TOLERANCE[self.arithmetic]) * self.slack
 
 
 def stack(trees):

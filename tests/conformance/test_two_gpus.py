@@ -32,6 +32,11 @@ TABLES = {
         jax.grad(lambda table, ids: jnp.sin(scatter.gather(table, ids)).sum()),
         {"table": (TABLE[0], P()), "ids": (IDS, P("x"))},
     ),
+    "mlp": (
+        "mlp_backward",
+        jax.grad(lambda w, x: jnp.sin(fields.mlp([w], x, dtype="bfloat16")).sum()),
+        {"w": (TABLE[0], P()), "x": (np.ones((ROWS, 64), np.float32), P("x"))},
+    ),
     "hash_encode": (
         "hash_spread",
         jax.grad(lambda table, x: jnp.sin(fields.hash_encode(table, x, (2, 9))).sum()),
@@ -61,6 +66,8 @@ def compile_everything():
         f"batch {name} Explicit": compile_batch(name, explicit) for name in ONE_OF_EACH_FAMILY
     }
     texts |= {f"rows {n} {t.name}": compile_table(n, t) for n in TABLES for t in (auto, explicit)}
+    divided = jax.vmap(lambda x: scatter.segment_max(x, x, 9, implementation="cuda") // 2)
+    texts["divided"] = gpu_compiler.compiled(divided, (IDS.reshape(4, -1),), (P("x"),))
     jax.clear_caches()
     with mock.patch.object(sharding, "batch_attributes", lambda *_: {}):
         texts |= {f"batch {name} broken": compile_batch(name, auto) for name in ONE_OF_EACH_FAMILY}
@@ -87,7 +94,8 @@ def check_batch(name, text):
     for collective in ("all-gather", "all-to-all", "collective-permute"):
         assert count(collective, text) == 0, collective
     shared_gradients = len(set(entry.shared) & set(entry.wrt))
-    assert bool(shared_gradients) <= count("all-reduce", text) <= shared_gradients
+    loops = count("while", text) if entry.loops else 0  # each asks twice whether any device goes on
+    assert bool(shared_gradients) <= count("all-reduce", text) <= shared_gradients + 2 * loops
 
 
 def check_table(name, text):
@@ -120,3 +128,7 @@ def test_the_batch_check_fails_without_the_sharding_attributes(programs, name):
 def test_the_table_check_fails_without_the_sharding_attributes(programs, name):
     with pytest.raises(AssertionError, match="all-gather"):
         check_table(name, programs[f"rows {name} broken"])
+
+
+def test_a_result_can_go_straight_into_nested_functions(programs):
+    assert kernels(programs["divided"]) == {"segment_extremum"}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-MODULES = ("rays", "fields", "scatter", "bev", "sparse", "pixels")
+MODULES = ("rays", "fields", "scatter", "bev", "sparse", "pixels", "scenes")
 REFERENCE = Path(__file__).parents[2] / "docs" / "reference.md"
 
 

@@ -17,7 +17,7 @@ ODD = [np.nan, np.inf, -np.inf, 3e38, -3e38]
 @pytest.mark.hostile
 @pytest.mark.parametrize(
     ("dimensions", "features", "strategy"),
-    [(3, 4, "given"), (2, 3, "fixed point"), (3, 2, "sorted"), (2, 1, "sorted")],
+    [(3, 4, "given"), (2, 3, "fixed point"), (3, 2, "sorted"), (2, 1, "sorted"), (4, 2, "given")],
 )
 def test_hostile_hash_encode(dimensions, features, strategy, sorting):
     rng = np.random.default_rng(0)

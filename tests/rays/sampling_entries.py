@@ -78,7 +78,30 @@ def no_rays(inputs):
     return {name: x[:0] for name, x in inputs.items() if x.ndim == 2}
 
 
+def trace(origins, directions, mask, implementation):
+    grid = rays.OccupancyGrid.from_mask(mask, -1, 1)
+    field = functools.partial(oracles.smoke, xp=jnp)
+    return rays.trace(field, origins, directions, grid, **TRACE, implementation=implementation)
+
+
+TRACE = dict(step_size=0.25, capacity=5, min_transmittance=0.01, max_steps=200)
+
 ENTRIES = [
+    Entry(
+        "trace",
+        march_inputs,
+        trace,
+        functools.partial(oracles.trace, **TRACE),
+        ["march", "render", "accumulate"],
+        shared=["mask"],
+        dtypes=["float32", "float64"],
+        loops=True,
+        empty=[no_rays],
+        errors=[
+            (lambda x: dict(origins=x["origins"][:, :2]), ValueError, "trace: origins has shape"),
+            (lambda x: dict(origins=x["origins"][:2]), ValueError, "origins .* must broadcast"),
+        ],
+    ),
     Entry(
         "intersect_box",
         lambda rng: dict(

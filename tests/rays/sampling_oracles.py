@@ -4,6 +4,8 @@ import itertools
 
 import numpy as np
 
+from tests.rays import oracles
+
 
 def _crossing(origin, direction, lower, upper):
     """The range of t on the whole line, or None."""
@@ -87,6 +89,20 @@ def march(
                 rows.append((t + width / 2, width, ray, point, direction))
             t += width
     return _pack(rows, len(origins), capacity, (centre, [0.0, 0, 1]), complete)
+
+
+def smoke(positions, directions, xp=np):
+    """A field for `trace`, in NumPy or jnp."""
+    return 3 * xp.sin(3 * positions.sum(-1)) ** 2, xp.cos(positions + directions)
+
+
+def trace(origins, directions, mask, *, capacity, min_transmittance, **steps):
+    s = march(origins, directions, mask, -1, 1, capacity=2**15, **steps)
+    assert s["dropped"] == 0
+    sigmas, colors = smoke(s["positions"], s["directions"])
+    arrays = oracles.alphas_of(sigmas, s["deltas"]), colors, s["deltas"], s["ts"]
+    render = lambda *ray: oracles.render(*ray, min_transmittance=min_transmittance)[:3]
+    return oracles.over_rays(render, arrays, s["starts"], s["counts"], "rrr")
 
 
 def compact(samples, keep, capacity):

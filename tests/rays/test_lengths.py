@@ -55,6 +55,19 @@ def test_long_and_short_rays_in_any_order(name):
 
 
 @pytest.mark.gpu
+@pytest.mark.hostile
+@pytest.mark.parametrize("name", ["render", "cumsum_backwards"])
+def test_long_runs_of_empty_rays(name):
+    """Tiles with thousands of rays search for those that hold samples."""
+    rng, counts = np.random.default_rng(0), np.zeros(30_000, int)
+    counts[rng.integers(0, 25_000, 400)] = rng.choice([1, 1, 2, 9, 30], 400)
+    counts[[6000, 17_000]] = 300, 2500
+    starts = np.cumsum(counts) - counts + 3 + 5 * (np.arange(len(counts)) > 12_000)
+    samples = packed_samples(rng, starts, counts, (starts + counts).max() + 77)
+    assert_right(name, samples, (starts, counts), Packing(*np.int32([starts, counts])), "cuda")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["render", "accumulate", "cumprod_backwards"])
 @pytest.mark.parametrize("shape", [(2500, 1), (333, 13), (3, 2041), (3, 2048), (3, 5003)])
 def test_dense_rays_of_any_length(name, shape):

@@ -99,7 +99,7 @@ class Checkpoints:
         for path in map(self._path, steps):
             path.rename(aside / path.name)
         self._current = None
-        print(f"Moved the checkpoints of an earlier run to {aside}")
+        print(f"moved the checkpoints of an earlier run to {aside}")
         return aside
 
     def latest(self) -> Checkpoint:

@@ -59,12 +59,12 @@ def export(
         path = folder / name
         if len(xyz) == 0:
             stale = "; the file that is there is from an earlier run" * path.exists()
-            print(f"Did not write {path}: the views show no surface inside the box{stale}")
+            print(f"did not write {path}: the views show no surface inside the box{stale}")
             continue
         ply.write(path, xyz, colors, faces)
         written.append(path)
         count = f"{len(xyz):,} points" if faces is None else f"{len(faces):,} triangles"
-        print(f"Wrote {path}: {count}")
+        print(f"wrote {path}: {count}")
     return written
 
 

@@ -3,7 +3,7 @@
 
 #include "common/dtypes.cuh"
 
-namespace jax_ext::sparse::ptx {
+namespace jax_ext::ptx {
 
 using Words = Vec<uint32_t, 4>;
 
@@ -37,6 +37,30 @@ __device__ inline Words load_transposed(const void* row) {
   return w;
 }
 
+// The transpose of an 8 x 8 matrix of 16-bit values that a warp holds, two in each lane.
+__device__ inline uint32_t transposed(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
+// Two floats as the 16-bit halves of a word. With `kRelu`, negative ones become 0.
+template <typename T, bool kRelu = false>
+__device__ uint32_t pack(float low, float high) {
+  uint32_t word;
+#define JAX_EXT_PACK(form) asm("cvt.rn." form ".f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low))
+  if constexpr (std::is_same_v<T, __half> && kRelu) {
+    JAX_EXT_PACK("relu.f16x2");
+  } else if constexpr (std::is_same_v<T, __half>) {
+    JAX_EXT_PACK("f16x2");
+  } else if constexpr (kRelu) {
+    JAX_EXT_PACK("relu.bf16x2");
+  } else {
+    JAX_EXT_PACK("bf16x2");
+  }
+#undef JAX_EXT_PACK
+  return word;
+}
+
 // Rounds to nearest. Left to themselves, tensor cores truncate, which biases every sum.
 __device__ inline uint32_t to_tf32(uint32_t bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
@@ -65,4 +89,4 @@ __device__ void mma(float (&d)[4], const Words& a, uint32_t b0, uint32_t b1) {
 #undef JAX_EXT_MMA
 }
 
-}  // namespace jax_ext::sparse::ptx
+}  // namespace jax_ext::ptx
