@@ -30,7 +30,7 @@ def _sizes(table, resolutions, max_rows):
     return table, max_rows, np.cumsum(used) - used
 
 
-def hash_by_level(table, positions, resolutions, max_rows=None):
+def hash_by_level(table, positions, resolutions, max_rows=None, **_):
     """One gather of all eight corners for each level."""
     corners = np.array(list(itertools.product((0, 1), repeat=3)), np.uint32)[:, ::-1]
     _, size, starts = _sizes(table, resolutions, max_rows)
@@ -43,7 +43,7 @@ def hash_by_level(table, positions, resolutions, max_rows=None):
     return jnp.hstack(encoded)
 
 
-def hash_by_corner(table, positions, resolutions, max_rows=None):
+def hash_by_corner(table, positions, resolutions, max_rows=None, **_):
     """One gather of all levels for each corner, level-major so that a level stays in cache."""
     flat, size, starts = _sizes(table, resolutions, max_rows)
     resolution = np.array(resolutions, np.uint32)[:, None]

@@ -18,14 +18,16 @@ NETWORKS = [
     ((32, 64, 16), 18),
     ((32, 64, 64, 16), 18),
     ((32, 64, 64, 16), 21),
+    ((32, 64, 64, 16), 14),
     ((32, 64, 64, 16), 10),
     ((35, 50, 50, 3), 18),
-    ((128, 128), 18),
-    ((32, 128, 128, 16), 18),
     ((32, *[64] * 7, 16), 18),
-    ((128,) * 5, 18),
+    ((32, *[64] * 7, 16), 14),
+    ((32, 128, 128, 16), 18),
+    ((32, 128, 128, 16), 14),
+    ((128, 64, 128), 18),
     ((128,) * 9, 18),
-    ((128,) * 9, 10),
+    ((128,) * 9, 14),
 ]
 
 
@@ -36,7 +38,6 @@ def run(report):
 
 def networks(report):
     """In float16 with ReLU: forward, and with the gradients of the weights and of the input."""
-    ours = functools.partial(fields.mlp, implementation=report.implementation)
     for widths, power in NETWORKS:
         name = f"mlp {'-'.join(map(str, widths))} 2**{power}"
         if not report.wants(name, f"{name} with gradients"):
@@ -46,7 +47,7 @@ def networks(report):
         weights = [np.float16(rng.normal(size=(a, b)) / np.sqrt(a)) for a, b in pairs]
         x = jax.random.normal(jax.random.key(0), (rows, widths[0]), "float16")
         for suffix, wrap, passes in [("", lambda f: f, 1), (" with gradients", both, 2)]:
-            own, plain = (JaxOnGpu(wrap(form), weights, x) for form in (ours, mlp))
+            own, plain = (JaxOnGpu(wrap(form), weights, x) for form in (fields.mlp, mlp))
             floor = 2 * rows * (passes * widths[0] + widths[-1])
             report.compare(name + suffix, own, {"plain JAX": plain}, floor)
 

@@ -27,7 +27,39 @@ __device__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Four 8 x 8 matrices of 16-bit values, transposed. Lane 8 i + r points at row r of matrix i.
+// One of a block's 16 barriers, at which `threads` threads meet. `reach_barrier` does not wait.
+__device__ inline void await_barrier(int barrier, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ inline void reach_barrier(int barrier, int threads) {
+  asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit values. Lane 8 i + r points at row r of matrix i.
+__device__ inline Words load_matrices(const void* row) {
+  Words w;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return w;
+}
+
+// The inverse. Lane l gives word i to row l / 4 of matrix i, and the matrices lie back to back.
+__device__ inline void store_matrices(uint32_t* first, const Words& w) {
+  const int lane = threadIdx.x % 32;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(first + 4 * lane)),
+               "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+               : "memory");
+#else
+  for (int word = 0; word < 4; ++word) first[32 * word + lane] = w[word];
+#endif
+}
+
+// `load_matrices`, with each matrix transposed.
 __device__ inline Words load_transposed(const void* row) {
   Words w;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads)
   using P = Acc<T>;
   constexpr int kCorners = 1 << (D - 1);  // on this thread's side in x
   const int side = threadIdx.x & 1, pairs = kThreads / 2 >> layout.group_bits;
-  const Slot<V> slot(layout, threadIdx.x >> 1);
+  const Slot<V> slot(layout, blockIdx.x / 2, blockIdx.x % 2, threadIdx.x >> 1);
   const int terms = kGeneral ? layout.terms : 1;
   table += slot.table_offset;
   encoded += slot.table * points.count * terms * layout.width();
@@ -80,10 +80,9 @@ void hash_encode(Call& call) {
       const int group_bits = bits_for(std::min<int>(kGroupWidth, encoded.dim(-1)) / V) - 1;
       const Layout layout =
           make_layout(call, table, V, group_bits, (kThreads / 2 >> group_bits) * kPointsPerThread);
-      const bool general = layout.smooth || layout.derivatives[0];
-      launch(general ? interpolate<T, D, V, true> : interpolate<T, D, V, false>,
-             {layout.blocks(call.batch()), kThreads}, call.stream, layout, table.as<T>(),
-             prepare_points<Acc<T>, D>(call), encoded.as<Acc<T>>());
+      launch(layout.is_general() ? interpolate<T, D, V, true> : interpolate<T, D, V, false>,
+             {layout.blocks(call.batch(), 2), kThreads}, call.stream, layout, table.as<T>(),
+             points_of<Acc<T>, D>(call), encoded.as<Acc<T>>());
     });
   });
 }

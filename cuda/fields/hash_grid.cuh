@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "common/sort.h"
 #include "fields/hash_points.cuh"
 
 namespace jax_ext::fields {
@@ -31,8 +32,11 @@ struct Layout {
 
   __host__ __device__ int width() const { return levels * features; }
 
-  dim3 blocks(int64_t tables) const {
-    dim3 blocks = blocks_for(2 * tables * blocks_per_table, 1);
+  bool is_general() const { return smooth || derivatives[0]; }
+
+  // `halves` is 2 where the coarse and the fine half of the groups get blocks of their own.
+  dim3 blocks(int64_t tables, int halves) const {
+    dim3 blocks = blocks_for(halves * tables * blocks_per_table, 1);
     blocks.y = ceil_div(levels * slots_per_level, 2 << group_bits);
     return blocks;
   }
@@ -89,10 +93,9 @@ struct Slot {
   int64_t table;         // of the batch
   unsigned first_point;  // the block's
 
-  // Only the low bits of `which` count.
-  __device__ Slot(const Layout& layout, int which) {
-    const unsigned block = blockIdx.x / 2;
-    const int group = blockIdx.x % 2 * gridDim.y + blockIdx.y;
+  // `block` numbers the blocks of points. Only the low bits of `which` count.
+  __device__ Slot(const Layout& layout, unsigned block, int half, int which) {
+    const int group = half * gridDim.y + blockIdx.y;
     const int index = group << layout.group_bits | (which & ((1 << layout.group_bits) - 1));
     column = index * V;
     exists = column < layout.width();

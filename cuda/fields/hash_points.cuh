@@ -7,7 +7,6 @@
 
 #include "common/dtypes.cuh"
 #include "common/launch.cuh"
-#include "common/sort.h"
 
 namespace jax_ext::fields {
 
@@ -32,14 +31,42 @@ struct alignas(16) Point {
   }
 };
 
+// Sorted points lie in a buffer of words, which may start anywhere.
+template <typename Point>
+using PointWords = Vec<uint32_t, sizeof(Point) / 4>;
+template <typename Point>
+using UnalignedPointWords = UnalignedVec<uint32_t, sizeof(Point) / 4>;
+
+template <typename Point>
+__device__ Point load_point(const uint32_t* buffer, int64_t at) {
+  const PointWords<Point> words =
+      is_aligned(buffer)
+          ? reinterpret_cast<const PointWords<Point>*>(buffer)[at]
+          : PointWords<Point>(reinterpret_cast<const UnalignedPointWords<Point>*>(buffer)[at]);
+  Point point;
+  memcpy(&point, &words, sizeof point);
+  return point;
+}
+
+template <typename Point>
+__device__ void store_point(uint32_t* buffer, int64_t at, const Point& point) {
+  PointWords<Point> words;
+  memcpy(&words, &point, sizeof point);
+  if (is_aligned(buffer)) {
+    reinterpret_cast<PointWords<Point>*>(buffer)[at] = words;
+  } else {
+    reinterpret_cast<UnalignedPointWords<Point>*>(buffer)[at] = words;
+  }
+}
+
 template <typename P, int D>
 struct Points {
   const P* positions;
-  const Point<P, D>* sorted;  // may be null
-  int count;                  // for each table of the batch
+  const uint32_t* sorted;  // may be null
+  int count;               // for each table of the batch
 
   __device__ Point<P, D> at(int64_t table, int place) const {
-    if (sorted) return sorted[table * count + place];
+    if (sorted) return load_point<Point<P, D>>(sorted, table * count + place);
     Point<P, D> point;
 #pragma unroll
     for (int axis = 0; axis < D; ++axis) {
@@ -50,50 +77,9 @@ struct Points {
   }
 };
 
-// Counts the points of each bin, and ranks each within its bin. Neighbours in a warp stay
-// neighbours, and take one atomic between them, which matters when padding fills one bin.
 template <typename P, int D>
-__global__ void rank_points(Points<P, D> points, int32_t* counts, int32_t* ranks) {
-  const int64_t place = global_thread(), table = blockIdx.y;
-  const int bin = place < points.count ? points.at(table, place).bin() : -1;
-  const int before = __shfl_up_sync(kFullMask, bin, 1);
-  const unsigned heads = __ballot_sync(kFullMask, lane_id() == 0 || bin != before);
-  const unsigned later = heads >> lane_id() >> 1;
-  const int head = 31 - __clz(heads & kFullMask >> (31 - lane_id()));
-  int rank = 0;
-  if (lane_id() == head && bin >= 0) {
-    rank = atomicAdd(counts + (table << kBinBits) + bin, later ? __ffs(later) : kWarpSize - head);
-  }
-  rank = __shfl_sync(kFullMask, rank, head) + lane_id() - head;
-  if (bin >= 0) ranks[table * points.count + place] = rank;
-}
-
-template <typename P, int D>
-__global__ void move_points(Points<P, D> points, const int32_t* starts, const int32_t* ranks,
-                            Point<P, D>* sorted) {
-  const int64_t place = global_thread(), table = blockIdx.y;
-  if (place >= points.count) return;
-  const Point<P, D> point = points.at(table, place);
-  sorted[starts[(table << kBinBits) + point.bin()] + ranks[table * points.count + place]] = point;
-}
-
-// Sorts the points where the strategy that Python chose says to.
-template <typename P, int D>
-Points<P, D> prepare_points(Call& call) {
-  Points<P, D> points = {call.input("positions").as<P>(), nullptr, int(call.rows())};
-  if (call.text("strategy") != "sorted") return points;
-  const int64_t total = call.batch() * points.count, bins = call.batch() << kBinBits;
-  auto* sorted = call.workspace.take<Point<P, D>>(total);
-  auto* ranks = call.workspace.take<int32_t>(total);
-  auto* starts = call.workspace.take<int32_t>(bins);
-  Grid grid = {blocks_for(points.count, kThreads), kThreads};
-  grid.blocks.y = call.batch();
-  fill_bytes(starts, 0, bins * sizeof(int32_t), call.stream);
-  launch(rank_points<P, D>, grid, call.stream, points, starts, ranks);
-  exclusive_sum(starts, starts, bins, call.workspace, call.stream);
-  launch(move_points<P, D>, grid, call.stream, points, starts, ranks, sorted);
-  points.sorted = sorted;
-  return points;
+Points<P, D> points_of(const Call& call) {
+  return {call.input("positions").as<P>(), call.input("sorted").as<uint32_t>(), int(call.rows())};
 }
 
 }  // namespace jax_ext::fields

@@ -1,7 +1,7 @@
 // The transpose of the hash encoding: each point adds to the corners of its cells.
 //
 // L2 adds to about one sector in two clocks for each of its slices, and that rate bounds the
-// kernel. So a warp, which is a whole block here, first sums what its points give to the same
+// kernel. So a warp first sums what its points give to the same
 // vertex. Every cell has one corner of each parity, and each lane takes one parity of one slot. No
 // two lanes then ever meet at a vertex, and their sums in shared memory need no atomics.
 #include "fields/hash_grid.cuh"
@@ -36,12 +36,12 @@ class Window {
   static constexpr int kLine = 4;  // entries along x
   static constexpr unsigned kFree = ~0u;
 
-  static size_t shared_bytes(int entries) {
+  __host__ __device__ static size_t shared_bytes(int entries) {
     return entries * kWarpSize * (sizeof(Vec<P, V>) + sizeof(unsigned));
   }
 
-  __device__ Window(int entries, Sums table, int64_t table_offset, int features)
-      : sums_(dynamic_shared<Vec<P, V>>()),
+  __device__ Window(char* shared, int entries, Sums table, int64_t table_offset, int features)
+      : sums_(reinterpret_cast<Vec<P, V>*>(shared)),
         rows_(reinterpret_cast<unsigned*>(sums_ + entries * kWarpSize)),
         table_(table),
         table_offset_(table_offset),
@@ -92,15 +92,29 @@ class Window {
 };
 
 // A narrow window holds just the last cell, which serves where samples follow one another on a ray.
+constexpr int kNarrow = 4;
+
+// The entries of the windows of a block's two warps, which take a coarse and a fine group of
+// levels.
+struct Windows {
+  int coarse, fine;
+};
+
+// Shared memory limits how many warps run at once, so only levels that may be crowded get much.
 template <typename P, int D>
-__host__ __device__ int window_entries(const Points<P, D>& points) {
-  return points.sorted ? 1 << 2 * D : 4;
+Windows choose_windows(const Layout& layout, const Points<P, D>& points, dim3 blocks) {
+  if (!points.sorted) return {kNarrow, kNarrow};
+  const int first_fine = (blocks.y << layout.group_bits) / layout.slots_per_level;
+  const bool crowds = std::any_of(
+      layout.resolutions + std::min(first_fine, layout.levels), layout.resolutions + layout.levels,
+      [&](int resolution) { return std::pow(resolution, D) < kCellsPerPoint * points.count; });
+  return {1 << 2 * D, crowds ? 1 << 2 * D : kNarrow};
 }
 
 // Whether these points are close enough together for a wide window to pay at this resolution.
 template <typename P, int D, int V>
 __device__ bool crowded(const Slot<V>& slot, const Points<P, D>& points, unsigned count) {
-  if (!points.sorted || !slot.exists) return false;
+  if (!slot.exists) return false;
   const int bins = points.at(slot.table, slot.first_point + count - 1).bin() -
                    points.at(slot.table, slot.first_point).bin();
   float cells = (bins + 1.0f) / (1 << kBinBits);
@@ -126,23 +140,27 @@ __device__ Share<P, D, V> share_of(const Slot<V>& slot, const Point<P, D>& point
 }
 
 // The lanes of a slot each work out the share of one point, and then all add each of those shares.
-template <typename P, int D, int V, typename Sums>
-__global__ void __launch_bounds__(kWarpSize)
+// Without `kGeneral`, it is the transpose of the plain, linear encoding.
+template <typename P, int D, int V, typename Sums, bool kGeneral>
+__global__ void __launch_bounds__(2 * kWarpSize)
     spread(const __grid_constant__ Layout layout, Points<P, D> points,
-           const P* __restrict__ encoded, Sums sums) {
+           const P* __restrict__ encoded, Sums sums, Windows windows) {
   constexpr int kCorners = 1 << D, kSlots = kWarpSize / kCorners;
-  __shared__ Share<P, D, V> shares[kCorners][kSlots];
+  __shared__ Share<P, D, V> all_shares[2][kCorners][kSlots];
+  const int half = threadIdx.x / kWarpSize, window_entries = half ? windows.fine : windows.coarse;
+  auto& shares = all_shares[half];
   const int parities = lane_id() % kCorners, which = lane_id() / kCorners;
-  const Slot<V> slot(layout, which);
+  const Slot<V> slot(layout, blockIdx.x, half, which);
   if (!__any_sync(kFullMask, slot.exists)) return;
-  const Window<P, V, Sums> window(window_entries(points), sums, slot.table_offset, layout.features);
+  char* shared = dynamic_shared<char>() + half * Window<P, V, Sums>::shared_bytes(windows.coarse);
+  const Window<P, V, Sums> window(shared, window_entries, sums, slot.table_offset, layout.features);
   unsigned selector = 0;  // of this lane's bits in `Share::entries`
 #pragma unroll
   for (int axis = 0; axis < D; ++axis) selector |= 3 << (2 * axis + 8 * (parities >> axis & 1));
 
   // An item is one term of one point.
   const unsigned count = min(unsigned(layout.points_per_block), points.count - slot.first_point);
-  const unsigned terms = layout.terms, items = count * terms;
+  const unsigned terms = kGeneral ? layout.terms : 1, items = count * terms;
   const auto point_of = [&](unsigned item) {
     return points.at(slot.table,
                      slot.first_point + min(terms == 1 ? item : item / terms, count - 1));
@@ -157,15 +175,13 @@ __global__ void __launch_bounds__(kWarpSize)
   // Loads run ahead of their use: points by two turns, and their values by one.
   Point<P, D> point = point_of(parities), next = point_of(parities + kCorners);
   Vec<P, V> values = values_of(parities, point);
-  const bool wide = crowded(slot, points, count);
+  const bool wide = window_entries > kNarrow && crowded(slot, points, count);
   const unsigned mask = wide ? selector : 0;
   for (unsigned turn = 0; turn < items; turn += kCorners) {
     const unsigned item = turn + parities;
     __syncwarp();
-    shares[parities][which] =
-        !layout.smooth && !layout.derivatives[0]  // the usual case, with its constants folded
-            ? share_of(slot, point, false, 0, values)
-            : share_of(slot, point, layout.smooth, layout.derivatives[term_of(item)], values);
+    shares[parities][which] = share_of(slot, point, kGeneral && layout.smooth,
+                                       kGeneral ? layout.derivatives[term_of(item)] : 0, values);
     __syncwarp();
     point = next;
     values = values_of(item + kCorners, point);
@@ -194,7 +210,7 @@ __global__ void __launch_bounds__(kWarpSize)
         window.add(entries[i], rows[i], weights[i], given[i]);
     }
   }
-  window.empty(__any_sync(kFullMask, wide) ? window_entries(points) : window.kLine);
+  window.empty(__any_sync(kFullMask, wide) ? window_entries : kNarrow);
 }
 
 template <typename P>
@@ -206,12 +222,15 @@ __global__ void to_floats(FixedPointSums<P> sums, int64_t count) {
 template <typename P, int D, int V>
 void spread_into(const Tensor& table, Call& call) {
   const Layout layout = make_layout(call, table, V, 5 - D, points_per_warp(call.rows()));
-  const Points<P, D> points = prepare_points<P, D>(call);
+  const Points<P, D> points = points_of<P, D>(call);
+  const dim3 blocks = layout.blocks(call.batch(), 1);
+  const Windows windows = choose_windows(layout, points, blocks);
   const auto add_to = [&](auto sums) {
     using Sums = decltype(sums);
-    const size_t shared = Window<P, V, Sums>::shared_bytes(window_entries(points));
-    launch(spread<P, D, V, Sums>, {layout.blocks(call.batch()), kWarpSize, shared}, call.stream,
-           layout, points, call.input("encoded").as<P>(), sums);
+    const size_t shared = Window<P, V, Sums>::shared_bytes(windows.coarse + windows.fine);
+    launch(layout.is_general() ? spread<P, D, V, Sums, true> : spread<P, D, V, Sums, false>,
+           {blocks, 2 * kWarpSize, shared}, call.stream, layout, points,
+           call.input("encoded").as<P>(), sums, windows);
   };
   fill_bytes(table.data, 0, table.bytes(), call.stream);
   if (call.text("strategy") != "fixed point") return add_to(AtomicSums<P>{table.as<P>()});

@@ -10,7 +10,7 @@
 namespace jax_ext::fields {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kWarps = 8, kSummingWarps = 4;
 constexpr int kMostBlocks = 176;        // sizes the workspace; one runs on each multiprocessor
 constexpr int kGroupsInWorkspace = 32;  // of a pass whose stash does not fit shared memory
 constexpr int kTileWords = 4 * kWarpSize;
@@ -22,6 +22,7 @@ struct Pass {
   Matrix x, d_y, d_x;
   int64_t rows;
   int groups;  // of 16 rows
+  int staged;  // units of the packed network, which shared memory starts with
   // Where each layer's inputs and cotangents lie among a group's `stashed` tiles.
   int inputs[kMostLayers], cotangents[kMostLayers], stashed;
   uint32_t* stash;  // for all blocks, unless it is in shared memory
@@ -35,27 +36,57 @@ __host__ __device__ int first_sum(const Network& net, int layer) {
   return net.first_weight[layer] + net.first_bias[layer];
 }
 
-// A tile lies in the stash as four 8 x 8 matrices, one for each word of a lane.
-__device__ void stash_tile(uint32_t* tile, const ptx::Words& words) {
-#pragma unroll
-  for (int word = 0; word < 4; ++word) tile[word * kWarpSize + lane_id()] = words[word];
-}
+// One warp's part of the stash: for each of its tiles in turn, that of each of its groups.
+//
+// In shared memory a tile is four 8 x 8 matrices, one for each word of a lane, as ldmatrix reads
+// them. In the workspace a lane's words lie together.
+template <int kGroups, bool kShared>
+class Stash {
+ public:
+  __device__ Stash(const Pass& pass, int part) {
+    const int size = kGroups * pass.stashed * kTileWords;
+    if constexpr (kShared) {
+      start_ = dynamic_shared<uint32_t>() + 4 * pass.staged + part * size;
+    } else {
+      const int64_t block = int64_t{blockIdx.y} * gridDim.x + blockIdx.x;
+      start_ = pass.stash + (block * (pass.groups / kGroups) + part) * size;
+    }
+  }
 
-__device__ ptx::Words stashed_tile(const uint32_t* tile) {
-  ptx::Words words;
-#pragma unroll
-  for (int word = 0; word < 4; ++word) words[word] = tile[word * kWarpSize + lane_id()];
-  return words;
-}
+  __device__ void put(int tile, int group, const ptx::Words& words) const {
+    if constexpr (!kShared) return store_vec(at(tile, group) + 4 * lane_id(), words);
+    ptx::store_matrices(at(tile, group), words);
+  }
 
-template <bool kShared>
-__device__ ptx::Words transposed_tile(const uint32_t* tile) {
-  if constexpr (kShared) return ptx::load_transposed(tile + 4 * lane_id());
-  ptx::Words words = stashed_tile(tile);
+  __device__ ptx::Words get(int tile, int group) const {
+    if constexpr (!kShared) return load_vec<4>(at(tile, group) + 4 * lane_id());
+    return ptx::load_matrices(at(tile, group) + 4 * lane_id());
+  }
+
+  // Starts to read a tile's transpose, which `finish` completes once the load has arrived. The
+  // left operand of a product has its second and third matrices swapped.
+  template <bool kLeft>
+  __device__ ptx::Words get_transposed(int tile, int group) const {
+    if constexpr (kShared) {
+      const int lane = lane_id(), swapped = (lane & 7) | (lane & 8) << 1 | (lane & 16) >> 1;
+      return ptx::load_transposed(at(tile, group) + 4 * (kLeft ? swapped : lane));
+    }
+    const ptx::Words w = get(tile, group);
+    return kLeft ? ptx::Words{{w[0], w[2], w[1], w[3]}} : w;
+  }
+
+  __device__ static void finish(ptx::Words& words) {
 #pragma unroll
-  for (int word = 0; word < 4; ++word) words[word] = ptx::transposed(words[word]);
-  return words;
-}
+    for (int word = 0; word < 4 * !kShared; ++word) words[word] = ptx::transposed(words[word]);
+  }
+
+ private:
+  __device__ uint32_t* at(int tile, int group) const {
+    return start_ + (tile * kGroups + group) * kTileWords;
+  }
+
+  uint32_t* start_;
+};
 
 template <typename T>
 __device__ auto as_pair(uint32_t word) {
@@ -85,75 +116,79 @@ __device__ ptx::Words times(Sums& sums, ptx::Words slopes) {
   return slopes;
 }
 
-// The first half of a pass, for one warp. `stash` is that of its first group.
-template <typename T, int kTiles, int kGroups>
-__device__ __forceinline__ void propagate(const Network& net, const Pass& pass, int64_t row,
-                                          uint32_t* stash) {
+// The first half of a pass, for one warp. `await_stash()` returns once it may be overwritten.
+template <typename T, int kTiles, int kGroups, bool kShared, bool kAllStaged, typename Fn>
+__device__ __forceinline__ void propagate(const Weights<kAllStaged>& weights, const Pass& pass,
+                                          int64_t row, Stash<kGroups, kShared> stash,
+                                          Fn await_stash) {
+  using Column = ptx::Words[kGroups];
+  const Network& net = weights.net;
   const RowRange<T, kGroups> own(row, pass.rows);
   const int last = net.layers - 1;
-  const auto place = [&](int tile, int group) {
-    return stash + (group * pass.stashed + tile) * kTileWords;
-  };
+  Hidden<T, kTiles, kGroups, kAllStaged> hidden;
 
-  // Calls `fn(place, words)` for the two tiles from `tile` on, of those of width number `width`.
-  const auto each_of_two = [&](int width, int first, int tile, auto& columns, auto&& fn) {
+  // Reads two tiles of an outer layer from memory, and keeps those that exist.
+  const auto fetch = [&](const Matrix& from, int width, int first, int tile, Column(&to)[2]) {
+    own.load(from, tile, to);
+    if (tile == 0 && width == 0) await_stash();
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
       const int t = i / kGroups, g = i % kGroups;
-      if (tile + t < net.tiles[width]) fn(place(first + tile + t, g), columns[t][g]);
+      if (t == 0 || tile + 1 < net.tiles[width]) stash.put(first + tile + t, g, to[t][g]);
     }
   };
-  const auto unstash = [](const uint32_t* from, ptx::Words& to) { to = stashed_tile(from); };
-#pragma unroll 1
-  for (int tile = 0; tile < max(net.tiles[0], net.tiles[net.layers]); tile += 2) {
-    ptx::Words inputs[2][kGroups], cotangents[2][kGroups];
-    own.load(pass.x, tile, inputs);
-    own.load(pass.d_y, tile, cotangents);
-    each_of_two(0, pass.inputs[0], tile, inputs, stash_tile);
-    each_of_two(net.layers, pass.cotangents[last], tile, cotangents, stash_tile);
-  }
-
-  Hidden<T, kTiles, kGroups> hidden;
-  const auto keep = [&](int first) {
-    hidden.each([&](int t, int g) { stash_tile(place(first + t, g), hidden.values[t][g]); });
+  const auto fetch_x = [&](int tile, Column(&to)[2]) {
+    fetch(pass.x, 0, pass.inputs[0], tile, to);
   };
+  const auto fetch_d_y = [&](int tile, Column(&to)[2]) {
+    fetch(pass.d_y, net.layers, pass.cotangents[last], tile, to);
+  };
+  const auto keep = [&](int first) {
+    hidden.each([&](int t, int g) { stash.put(first + t, g, hidden.values[t][g]); });
+    __syncwarp();
+  };
+
   if (last == 0) {
-    hidden.each(
-        [&](int t, int g) { unstash(place(pass.cotangents[0] + t, g), hidden.values[t][g]); });
+#pragma unroll 1
+    for (int tile = 0; tile < kTiles; tile += 2) {
+      Column columns[2];
+      fetch_x(tile, columns), fetch_d_y(tile, columns);
+    }
+    __syncwarp();
+    hidden.each([&](int t, int g) { hidden.values[t][g] = stash.get(pass.cotangents[0] + t, g); });
   } else {
-    hidden.template enter<false>(
-        net, 0, [&](int tile, auto& to) { each_of_two(0, pass.inputs[0], tile, to, unstash); });
+    hidden.template enter<false>(weights, 0, fetch_x);
     for (int layer = 1;; ++layer) {
       // The slopes wait where the cotangents will go. ReLU's follow from the next layer's inputs.
       hidden.activate_all(net.activation, [&](int t, int g, const ptx::Words& slopes) {
-        stash_tile(place(pass.cotangents[layer - 1] + t, g), slopes);
+        stash.put(pass.cotangents[layer - 1] + t, g, slopes);
       });
       keep(pass.inputs[layer]);
       if (layer == last) break;
-      hidden.template advance<false>(net, layer);
+      hidden.template advance<false>(weights, layer);
     }
 
-    hidden.template enter<true>(net, last, [&](int tile, auto& to) {
-      each_of_two(net.layers, pass.cotangents[last], tile, to, unstash);
-    });
+    hidden.template enter<true>(weights, last, fetch_d_y);
     for (int layer = last - 1;; --layer) {
       if (net.activation == Activation::kRelu) {
         hidden.each([&](int t, int g) {
-          const ptx::Words outputs = stashed_tile(place(pass.inputs[layer + 1] + t, g));
+          const ptx::Words outputs = stash.get(pass.inputs[layer + 1] + t, g);
           hidden.values[t][g] = where_positive<T>(hidden.sums[t][g], outputs);
         });
       } else {
         hidden.each([&](int t, int g) {
-          const ptx::Words slopes = stashed_tile(place(pass.cotangents[layer] + t, g));
+          const ptx::Words slopes = stash.get(pass.cotangents[layer] + t, g);
           hidden.values[t][g] = times<T>(hidden.sums[t][g], slopes);
         });
+        __syncwarp();
       }
       keep(pass.cotangents[layer]);
       if (layer == 0) break;
-      hidden.template advance<true>(net, layer);
+      hidden.template advance<true>(weights, layer);
     }
   }
-  if (pass.d_x.data) hidden.template leave<true>(net, 0, own, pass.d_x);
+  if (pass.d_x.data) hidden.template leave<true>(weights, 0, own, pass.d_x);
+  __syncwarp();
 }
 
 // One warp's share of a layer's gradient: 2 x 2 tiles of the weights. The first patch of each
@@ -161,7 +196,7 @@ __device__ __forceinline__ void propagate(const Network& net, const Pass& pass, 
 template <typename T>
 class Patch {
  public:
-  __device__ Patch(const Network& net, int index) {
+  __device__ Patch(const Network& net, const Pass& pass, int index) {
     for (layer_ = 0; layer_ < net.layers; ++layer_) {
       const int columns = ceil_div(net.tiles[layer_ + 1], 2);
       const int count = ceil_div(net.tiles[layer_], 2) * columns;
@@ -169,38 +204,48 @@ class Patch {
       if (index < count) break;
       index -= count;
     }
+    exists = layer_ < net.layers;
+    if (!exists) return;
+    // An odd last tile is read twice, and the second product is never written.
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      inputs_[i] = pass.inputs[layer_] + min(input_ + i, net.tiles[layer_] - 1);
+      cotangents_[i] = pass.cotangents[layer_] + min(output_ + i, net.tiles[layer_ + 1] - 1);
+    }
+    with_biases_ = pass.with_biases && input_ == 0;
   }
 
-  __device__ bool exists(const Network& net) const { return layer_ < net.layers; }
+  // Adds the products of `kParts` parts of the stash, whose loads are in flight together.
+  template <int kGroups, bool kShared, int kParts>
+  __device__ __forceinline__ void add(const Pass& pass, int first_part) {
+    using Part = Stash<kGroups, kShared>;
+    constexpr int kAll = kParts * kGroups;
+    ptx::Words a[kAll][2], b[kAll][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kAll; ++i) {
+      const Part part(pass, first_part + i / 2 / kGroups);
+      a[i / 2][i % 2] = part.template get_transposed<true>(inputs_[i % 2], i / 2 % kGroups);
+      b[i / 2][i % 2] = part.template get_transposed<false>(cotangents_[i % 2], i / 2 % kGroups);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kAll; ++i) Part::finish(a[i / 2][i % 2]), Part::finish(b[i / 2][i % 2]);
+#pragma unroll
+    for (int i = 0; i < 2 * kAll; ++i) {
+      add_row(sums_[i % 2], a[i / 2][i % 2], b[i / 2]);
+    }
+    if (with_biases_) {
+      const uint32_t one = ptx::pack<T>(1, 1);
+#pragma unroll
+      for (int i = 0; i < kAll; ++i) add_row(sums_[2], {{one, one, one, one}}, b[i]);
+    }
+  }
 
-  template <bool kShared>
-  __device__ __forceinline__ void add(const Network& net, const Pass& pass, const uint32_t* stash) {
-    // An odd last tile is read twice, and the second product is never written.
-    const int next_input = input_ + 1 < net.tiles[layer_];
-    const int next_output = output_ + 1 < net.tiles[layer_ + 1];
-    const uint32_t* inputs = stash + (pass.inputs[layer_] + input_) * kTileWords;
-    const uint32_t* cotangents = stash + (pass.cotangents[layer_] + output_) * kTileWords;
-    const uint32_t one = ptx::pack<T>(1, 1);
-    const bool with_biases = pass.with_biases && input_ == 0;
-    constexpr int kAhead = 4;  // groups whose loads are in flight together
-    for (int group = 0; group < pass.groups; group += kAhead) {
-      ptx::Words a[kAhead][2], b[kAhead][2];
-#pragma unroll
-      for (int i = 0; i < 2 * kAhead; ++i) {
-        const int at = (group + i / 2) * pass.stashed;
-        a[i / 2][i % 2] = transposed_tile<kShared>(inputs + (at + i % 2 * next_input) * kTileWords);
-        b[i / 2][i % 2] =
-            transposed_tile<kShared>(cotangents + (at + i % 2 * next_output) * kTileWords);
-      }
-#pragma unroll
-      for (int i = 0; i < 2 * kAhead; ++i) {
-        const ptx::Words& w = a[i / 2][i % 2];
-        add_row(sums_[i % 2], {{w[0], w[2], w[1], w[3]}}, b[i / 2]);
-      }
-      if (with_biases) {
-#pragma unroll
-        for (int i = 0; i < kAhead; ++i) add_row(sums_[2], {{one, one, one, one}}, b[i]);
-      }
+  template <int kGroups, bool kShared>
+  __device__ __forceinline__ void add_all(const Pass& pass) {
+    constexpr int kParts = 4 / kGroups;
+#pragma unroll 1
+    for (int part = 0; part < pass.groups / kGroups; part += kParts) {
+      add<kGroups, kShared, kParts>(pass, part);
     }
   }
 
@@ -212,7 +257,7 @@ class Patch {
 #pragma unroll
     for (int i = 0; i < 12; ++i) {
       const int row = i / 4 == 2 ? rows : input_ + i / 4, column = output_ + i / 2 % 2;
-      const bool wanted = i / 4 == 2 ? pass.with_biases && input_ == 0 : row < rows;
+      const bool wanted = i / 4 == 2 ? with_biases_ : row < rows;
       if (!wanted || column >= columns) continue;
       const float* own = sums_[i / 4][i / 2 % 2].halves[i % 2];
       Quad* to = sums + ((row * columns + column) * 2 + i % 2) * kWarpSize + lane_id();
@@ -229,6 +274,8 @@ class Patch {
     }
   }
 
+  bool exists;
+
  private:
   __device__ __forceinline__ static void add_row(Sums (&row)[2], const ptx::Words& a,
                                                  const ptx::Words (&b)[2]) {
@@ -239,6 +286,8 @@ class Patch {
   }
 
   int layer_, input_, output_;
+  int inputs_[2], cotangents_[2];  // its tiles in the stash
+  bool with_biases_;
   Sums sums_[3][2] = {};
 };
 
@@ -246,9 +295,6 @@ template <typename T, int kTiles, int kGroups, bool kShared>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
     backward(const __grid_constant__ Network net, const __grid_constant__ Pass pass) {
   const int warp = threadIdx.x / kWarpSize;
-  const int64_t block = int64_t{blockIdx.y} * gridDim.x + blockIdx.x;
-  uint32_t* stash = kShared ? dynamic_shared<uint32_t>()
-                            : pass.stash + block * pass.groups * pass.stashed * kTileWords;
   const int64_t start = int64_t{blockIdx.x} * pass.groups * kTile;
   const int64_t stride = int64_t{gridDim.x} * pass.groups * kTile;
   const auto prefetch_rows = [&](int64_t row) {
@@ -256,29 +302,75 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
     rows.prefetch_from(pass.x), rows.prefetch_from(pass.d_y);
   };
   prefetch_rows(start + warp * kGroups * kTile);
-  wait_for_previous_kernel();
+  const Weights<false> weights(net, pass.staged);
 
-  Patch<T> resident(net, warp);  // stays in registers over all the passes
+  Patch<T> resident(net, pass, warp);  // stays in registers over all the passes
   for (int64_t row = start; row < pass.rows; row += stride) {
     for (int group = warp * kGroups; group < pass.groups; group += kWarps * kGroups) {
       prefetch_rows(row + stride + group * kTile);
-      propagate<T, kTiles, kGroups>(net, pass, row + group * kTile,
-                                    stash + group * pass.stashed * kTileWords);
+      propagate<T, kTiles>(weights, pass, row + group * kTile,
+                           Stash<kGroups, kShared>(pass, group / kGroups), [] {});
     }
     if (!pass.sums) continue;
     __syncthreads();
-    if (resident.exists(net)) resident.template add<kShared>(net, pass, stash);
+    if (resident.exists) resident.template add_all<kGroups, kShared>(pass);
     for (int index = warp + kWarps;; index += kWarps) {
-      Patch<T> patch(net, index);
-      if (!patch.exists(net)) break;
-      patch.template add<kShared>(net, pass, stash);
+      Patch<T> patch(net, pass, index);
+      if (!patch.exists) break;
+      patch.template add_all<kGroups, kShared>(pass);
       patch.write(net, pass, row != start);
     }
     __syncthreads();
   }
   if (!pass.sums) return;
   let_next_kernel_start();
-  if (resident.exists(net)) resident.write(net, pass, false);
+  if (resident.exists) resident.write(net, pass, false);
+}
+
+// The same for a network whose patches all stay in registers. Further warps do nothing but hold
+// them, and take each warp's stash in turn as soon as it is full. The warps thus drift apart, so
+// that some multiply while others move data.
+template <typename T, int kTiles>
+__global__ void __launch_bounds__((kWarps + kSummingWarps) * kWarpSize, 1)
+    backward_in_pipeline(const __grid_constant__ Network net, const __grid_constant__ Pass pass) {
+  constexpr int kGroups = 2, kMeeting = (1 + kSummingWarps) * kWarpSize;
+  constexpr int kFull = 0, kFree = kWarps;  // plus a warp's number, these name its two barriers
+  using Rows = RowRange<T, kGroups>;
+  const int warp = threadIdx.x / kWarpSize;
+  const int64_t stride = int64_t{gridDim.x} * kWarps * Rows::kRows;
+  const auto start_of = [&](int64_t w) { return (w * gridDim.x + blockIdx.x) * Rows::kRows; };
+  const auto prefetch_rows = [&](int64_t row) {
+    Rows(row, pass.rows).prefetch_from(pass.x), Rows(row, pass.rows).prefetch_from(pass.d_y);
+  };
+  prefetch_rows(start_of(warp));
+  const Weights<true> weights(net, pass.staged);
+
+  if (warp < kWarps) {
+    for (int64_t row = start_of(warp); row < pass.rows; row += stride) {
+      prefetch_rows(row + stride);
+      propagate<T, kTiles>(weights, pass, row, Stash<kGroups, true>(pass, warp), [&] {
+        if (row >= stride) ptx::await_barrier(kFree + warp, kMeeting);
+      });
+      ptx::reach_barrier(kFull + warp, kMeeting);
+    }
+    return;
+  }
+
+  Patch<T> patches[] = {{net, pass, warp - kWarps}, {net, pass, warp - kWarps + kSummingWarps}};
+  int w = 0;
+  for (int64_t row = start_of(0); row < pass.rows; row += stride / kWarps, w = (w + 1) % kWarps) {
+    ptx::await_barrier(kFull + w, kMeeting);
+#pragma unroll
+    for (Patch<T>& patch : patches) {
+      if (patch.exists) patch.template add<kGroups, true, 1>(pass, w);
+    }
+    if (row + stride < pass.rows) ptx::reach_barrier(kFree + w, kMeeting);
+  }
+  let_next_kernel_start();
+#pragma unroll
+  for (const Patch<T>& patch : patches) {
+    if (patch.exists) patch.write(net, pass, false);
+  }
 }
 
 // A block adds up one half of a tile over all the blocks of `backward`.
@@ -322,19 +414,24 @@ void mlp_backward(Call& call) {
   const Parameters gradients([&](const std::string& name) { return call.output("d_" + name); });
   Pass pass = {Matrix(call.input("x")), Matrix(d_y), Matrix(call.output("d_x")), call.rows()};
   bool with_sums = false;
+  int patches = 0;
   for (int layer = 0; layer < net.layers; ++layer) {
     pass.inputs[layer] = pass.stashed;
     pass.cotangents[layer] = pass.stashed + net.tiles[layer];
     pass.stashed += net.tiles[layer] + net.tiles[layer + 1];
+    patches += ceil_div(net.tiles[layer], 2) * ceil_div(net.tiles[layer + 1], 2);
     pass.with_biases |= gradients.biases[layer].data != nullptr;
     with_sums |= pass.with_biases || gradients.weights[layer].data;
   }
 
   // A dry run assumes the least shared memory, so its workspace serves every GPU.
   const int64_t group_bytes = pass.stashed * kTileWords * sizeof(uint32_t);
-  const int64_t fitting = shared_memory_limit() / (kWarps * group_bytes);
+  const int64_t fitting =
+      (shared_memory_limit() - net.bias_units * sizeof(ptx::Words)) / (kWarps * group_bytes);
   const bool paired = fitting >= 2 && net.hidden_tiles < kMostTiles;
   pass.groups = paired ? 2 * kWarps : fitting ? kWarps : kGroupsInWorkspace;
+  const int64_t stash_bytes = fitting ? pass.groups * group_bytes : 0;
+  pass.staged = net.units_within(shared_memory_limit() - stash_bytes);
   const auto blocks_for_groups = [&](int groups, int most) {
     return std::min(ceil_div(pass.rows, groups * kTile), std::max<int64_t>(most / call.batch(), 1));
   };
@@ -352,11 +449,17 @@ void mlp_backward(Call& call) {
   dispatch_network(net, d_y.dtype, [&](auto tag, auto tiles) {
     using T = typename decltype(tag)::type;
     constexpr int kTiles = decltype(tiles)::value, kGroups = kTiles < kMostTiles ? 2 : 1;
-    const auto kernel =
+    auto kernel =
         fitting ? backward<T, kTiles, kGroups, true> : backward<T, kTiles, kGroups, false>;
-    const size_t shared = fitting ? pass.groups * group_bytes : 0;
-    launch(kernel, overlapping({dim3(blocks, call.batch()), kWarps * kWarpSize, shared}),
-           call.stream, net, pass);
+    Grid grid = {dim3(blocks, call.batch()), kWarps * kWarpSize,
+                 stash_bytes + pass.staged * sizeof(ptx::Words)};
+    if constexpr (kGroups == 2) {
+      if (paired && with_sums && pass.staged == net.units && patches <= 2 * kSummingWarps) {
+        kernel = backward_in_pipeline<T, kTiles>;
+        grid.threads.x += kSummingWarps * kWarpSize;
+      }
+    }
+    launch(kernel, overlapping(grid), call.stream, net, pass);
     if (!with_sums) return;
     launch(add_blocks<T>, overlapping({dim3(halves, call.batch()), kSlices * kWarpSize}),
            call.stream, net, gradients, pass.sums, blocks);

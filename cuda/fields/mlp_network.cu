@@ -21,11 +21,12 @@ __global__ void pack_tiles(const __grid_constant__ Network net,
 
   const int word = threadIdx.x / kWarpSize, half = word / 2, q = lane_id() % 4;
   const int k = 4 * q + word % 2 * 2, n = column_at(8 * half + lane_id() / 4);
-  const int64_t first = int64_t{blockIdx.y} * gridDim.x + net.first_weight[layer];
-  net.weights[(first + tile) * kWarpSize + lane_id()][word] =
+  ptx::Words* packed = net.packed + int64_t{blockIdx.y} * net.units;
+  packed[net.weight_unit(layer, false) + tile * kWarpSize + lane_id()][word] =
       ptx::pack<T>(weight(k, n), weight(k + 1, n));
-  if (net.transposed) {
-    net.transposed[(first + out_tile * net.tiles[layer] + in_tile) * kWarpSize + lane_id()][word] =
+  if (net.units > net.weight_unit(0, true)) {
+    const int mirrored = out_tile * net.tiles[layer] + in_tile;
+    packed[net.weight_unit(layer, true) + mirrored * kWarpSize + lane_id()][word] =
         ptx::pack<T>(weight(n, k), weight(n, k + 1));
   }
 
@@ -35,8 +36,8 @@ __global__ void pack_tiles(const __grid_constant__ Network net,
       return present ? given.biases[layer].get<T>(int64_t{blockIdx.y} * outputs + o) : 0.0f;
     };
     const int o = out_tile * kTile + 4 * q + 2 * half;
-    const int64_t at = int64_t{blockIdx.y} * net.first_bias[net.layers] + net.first_bias[layer];
-    net.biases[(at + out_tile) * 8 + 4 * half + q] = {{bias(o), bias(o + 1), bias(o), bias(o + 1)}};
+    auto* biases = reinterpret_cast<Vec<float, 4>*>(packed + net.bias_unit(layer));
+    biases[8 * out_tile + 4 * half + q] = {{bias(o), bias(o + 1), bias(o), bias(o + 1)}};
   }
 }
 
@@ -57,6 +58,7 @@ Network pack_network(Call& call, DType dtype, bool with_transposed) {
   net.widths[0] = call.input("x").dim(-1);
   while (net.layers < kMostLayers && given.weights[net.layers].data) {
     net.widths[net.layers + 1] = given.weights[net.layers].width;
+    net.with_biases |= given.biases[net.layers].data != nullptr;
     ++net.layers;
   }
   require(*std::max_element(net.widths, net.widths + net.layers + 1) <= kMostTiles * kTile,
@@ -74,12 +76,10 @@ Network pack_network(Call& call, DType dtype, bool with_transposed) {
     net.first_bias[layer + 1] = net.first_bias[layer] + net.tiles[layer + 1];
   }
 
-  const int tiles = net.first_weight[net.layers];
-  net.weights = call.workspace.take<ptx::Words>(call.batch() * tiles * kWarpSize);
-  if (with_transposed) {
-    net.transposed = call.workspace.take<ptx::Words>(call.batch() * tiles * kWarpSize);
-  }
-  net.biases = call.workspace.take<Vec<float, 4>>(call.batch() * net.first_bias[net.layers] * 8);
+  const int tiles = net.weight_tiles = net.first_weight[net.layers];
+  net.bias_units = net.bias_unit(net.layers);
+  net.units = net.weight_unit(net.layers, with_transposed);
+  net.packed = call.workspace.take<ptx::Words>(call.batch() * net.units);
   dispatch_half(dtype, [&](auto tag) {
     launch(pack_tiles<typename decltype(tag)::type>, {dim3(tiles, call.batch()), 4 * kWarpSize},
            call.stream, net, given);

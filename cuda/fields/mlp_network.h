@@ -30,11 +30,14 @@ struct Matrix {
   int width = 0;
   bool is_float = false;
   bool in_quads = false;  // four values move in one access
+  int row_bytes = 0;
+  uint32_t zero = 0;  // which the compiler cannot see through
 
   Matrix() = default;
   explicit Matrix(const Tensor& tensor) {
     if (!tensor) return;
     data = tensor.data, width = tensor.dim(-1), is_float = tensor.dtype == DType::kF32;
+    row_bytes = width * tensor.item_bytes();
     in_quads = width % 4 == 0 && alignment_of({tensor}) >= 4 * tensor.item_bytes();
   }
 
@@ -76,19 +79,57 @@ struct Network {
   int first_weight[kMostLayers + 1];  // each layer's first tile, and then the number of tiles
   int first_bias[kMostLayers + 1];    // the same for the tiles across its outputs
 
-  // For each network of the batch. A layer's tiles go by input, and then by output.
-  ptx::Words* weights;
-  ptx::Words* transposed;  // only for the backward pass
-  Vec<float, 4>* biases;   // for each tile, half and q, as mma.sync's accumulators start
+  // Each network of the batch is packed as `units` of 16 bytes: the biases, the weights, and for
+  // the backward pass the transposed weights. A layer's tiles go by input, and then by output. A
+  // tile of biases has a unit for each half and q, as mma.sync's accumulators start.
+  ptx::Words* packed;
+  int units, bias_units, weight_tiles;
+  bool with_biases;
 
-  __device__ const ptx::Words* weights_of(int layer, bool backward = false) const {
-    const int64_t tile = int64_t{blockIdx.y} * first_weight[layers] + first_weight[layer];
-    return (backward ? transposed : weights) + tile * kWarpSize + lane_id();
+  __host__ __device__ int bias_unit(int layer) const { return 8 * first_bias[layer]; }
+  __host__ __device__ int weight_unit(int layer, bool transposed) const {
+    const int tile = first_weight[layer] + (transposed ? weight_tiles : 0);
+    return bias_units + tile * kWarpSize;
+  }
+  // How many units fit so much shared memory, which must hold at least the biases.
+  int units_within(int64_t bytes) const {
+    return std::min<int64_t>(units, bytes / sizeof(ptx::Words));
+  }
+};
+
+// One block's view of its network. The first `staged` units are copied to shared memory, and the
+// rest are read where they lie. With `kAllStaged` there is no rest, and addresses cost less.
+template <bool kAllStaged>
+class Weights {
+ public:
+  __device__ Weights(const Network& net, int staged)
+      : net(net), global_(net.packed + int64_t{blockIdx.y} * net.units), staged_(staged) {
+    wait_for_previous_kernel();
+    for (int i = threadIdx.x; i < staged; i += blockDim.x) {
+      ptx::copy16(dynamic_shared<ptx::Words>() + i, global_ + i);
+    }
+    ptx::commit_copies();
+    ptx::await_copies<0>();
+    __syncthreads();
+  }
+
+  __device__ const ptx::Words* of(int layer, bool transposed) const {
+    const int first = net.weight_unit(layer, transposed) + lane_id();
+    return up_to(net.weight_unit(layer + 1, transposed)) + first;
   }
   __device__ const Vec<float, 4>* biases_of(int layer) const {
-    return biases + (int64_t{blockIdx.y} * first_bias[layers] + first_bias[layer]) * 8 +
-           lane_id() % 4;
+    return dynamic_shared<Vec<float, 4>>() + net.bias_unit(layer) + lane_id() % 4;
   }
+
+  const Network& net;
+
+ private:
+  __device__ const ptx::Words* up_to(int end) const {
+    return kAllStaged || end <= staged_ ? dynamic_shared<ptx::Words>() : global_;
+  }
+
+  const ptx::Words* global_;
+  int staged_;
 };
 
 // Starts packing the call's weights into its workspace. The next kernel may overlap with that.

@@ -1,6 +1,5 @@
 // One warp's rows on their way through the layers. They stay in registers, since the result of
-// mma.sync has the layout that the next one needs. The weights come through the L1 cache, which is
-// as fast as shared memory and puts no limit on the size of the network.
+// mma.sync has the layout that the next one needs.
 #pragma once
 
 #include "common/intrinsics.cuh"
@@ -53,97 +52,96 @@ class RowRange {
       : first_(blockIdx.y * rows + row), count_(max(min(rows - row, int64_t{kRows}), int64_t{0})) {}
 
   __device__ void prefetch_from(const Matrix& from) const {
-    const int row_bytes = from.width * (from.is_float ? sizeof(float) : sizeof(T));
-    for (int at = 128 * lane_id(); at < count_ * row_bytes; at += 128 * kWarpSize) {
-      prefetch(static_cast<const char*>(from.data) + first_ * row_bytes + at);
+    const char* start = static_cast<const char*>(from.data) + first_ * from.row_bytes;
+#pragma unroll 1
+    for (int at = 128 * lane_id(); at < count_ * from.row_bytes; at += 128 * kWarpSize) {
+      prefetch(start + at);
     }
   }
 
   // Reads `kCount` tiles from `tile` on. What lies outside the matrix is 0.
   template <int kCount>
   __device__ __forceinline__ void load(const Matrix& from, int tile, Column (&to)[kCount]) const {
-    if (from.in_quads) {
-      from.is_float ? load_as<float, true>(from, tile, to) : load_as<T, true>(from, tile, to);
+    if (from.in_quads && count_ == kRows) {
+      from.is_float ? load_as<float, true>(from, tile, to)
+                    : load_as<uint16_t, true>(from, tile, to);
     } else {
-      from.is_float ? load_as<float, false>(from, tile, to) : load_as<T, false>(from, tile, to);
+      from.is_float ? load_as<float, false>(from, tile, to)
+                    : load_as<uint16_t, false>(from, tile, to);
     }
   }
 
   __device__ __forceinline__ void store(const Matrix& to, int tile, Sums (&from)[kGroups]) const {
-    if (to.in_quads) {
-      to.is_float ? store_as<float, true>(to, tile, from) : store_as<T, true>(to, tile, from);
+    if (to.in_quads && count_ == kRows) {
+      to.is_float ? store_as<float, true>(to, tile, from)
+                  : store_as<uint16_t, true>(to, tile, from);
     } else {
-      to.is_float ? store_as<float, false>(to, tile, from) : store_as<T, false>(to, tile, from);
+      to.is_float ? store_as<float, false>(to, tile, from)
+                  : store_as<uint16_t, false>(to, tile, from);
     }
   }
 
  private:
   // Calls `fn(group, lower, address, columns)` for this lane's rows. From the address on, `columns`
-  // values of the row exist, which may be none.
-  template <typename Stored, typename Fn>
+  // values of the row exist, which may be none. `Raw` is float, or the bits of a 16-bit value.
+  template <typename Raw, bool kAllRows, typename Fn>
   __device__ __forceinline__ void each_row(const Matrix& matrix, int tile, Fn&& fn) const {
     const int g = lane_id() / 4, column = tile * kTile + lane_id() % 4 * 4;
-    Stored* start = static_cast<Stored*>(matrix.data) + (first_ + g) * matrix.width + column;
+    char* at = static_cast<char*>(matrix.data) + first_ * matrix.row_bytes +
+               (g * matrix.row_bytes + column * static_cast<int>(sizeof(Raw)));
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      fn(i / 2, i % 2, start + 8 * i * matrix.width,
-         8 * i + g < count_ ? matrix.width - column : 0);
+    for (int i = 0; i < 2 * kGroups; ++i, at += 8 * matrix.row_bytes) {
+      const int columns = kAllRows || 8 * i + g < count_ ? matrix.width - column : 0;
+      fn(i / 2, i % 2, reinterpret_cast<Raw*>(at), columns);
     }
   }
 
-  template <typename Stored, bool kQuads, int kCount>
+  template <typename Raw, bool kQuads, int kCount>
   __device__ __forceinline__ void load_as(const Matrix& from, int tile,
                                           Column (&to)[kCount]) const {
-    each_row<Stored>(from, tile, [&](int group, int lower, const Stored* at, int columns) {
+    each_row<Raw, kQuads>(from, tile, [&](int group, int lower, const Raw* at, int columns) {
 #pragma unroll
-      for (int t = 0; t < kCount; ++t) {
-        // The bits of 16-bit values, so that they need no conversions.
-        using Raw = std::conditional_t<std::is_same_v<Stored, float>, float, uint16_t>;
-        const Raw* raw = reinterpret_cast<const Raw*>(at) + t * kTile;
-        Vec<Raw, 4> quad = {};
-        if constexpr (kQuads) {
-          if (t * kTile < columns) quad = load_vec<4>(raw);
+      for (int t = 0; t < kCount; ++t, at += kTile, columns -= kTile) {
+        uint32_t &left = to[t][group][lower], &right = to[t][group][2 + lower];
+        if constexpr (kQuads && std::is_same_v<Raw, uint16_t>) {
+          const uint2 quad = columns > 0 ? *reinterpret_cast<const uint2*>(at) : uint2{};
+          // A load fills neighbouring registers, and mma.sync wants these two apart. Unless a real
+          // instruction moves them, the assembler copies them again for every product.
+          left = quad.x ^ from.zero, right = quad.y ^ from.zero;
         } else {
+          Vec<Raw, 4> quad = {};
+          if (kQuads && columns > 0) quad = load_vec<4>(at);
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            if (t * kTile + i < columns) quad[i] = raw[i];
+            if (!kQuads && i < columns) quad[i] = at[i];
           }
-        }
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          uint32_t& word = to[t][group][2 * half + lower];
           if constexpr (std::is_same_v<Raw, float>) {
-            word = ptx::pack<T>(quad[2 * half], quad[2 * half + 1]);
+            left = ptx::pack<T>(quad[0], quad[1]), right = ptx::pack<T>(quad[2], quad[3]);
           } else {
-            memcpy(&word, &quad[2 * half], sizeof word);
+            left = quad[0] | quad[1] << 16, right = quad[2] | quad[3] << 16;
           }
         }
       }
     });
   }
 
-  template <typename Stored, bool kQuads>
+  template <typename Raw, bool kQuads>
   __device__ __forceinline__ void store_as(const Matrix& to, int tile,
                                            Sums (&from)[kGroups]) const {
-    each_row<Stored>(to, tile, [&](int group, int lower, Stored* at, int columns) {
-      Vec<Stored, 4> quad;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float* pair = from[group].pair(2 * half + lower);
-        if constexpr (std::is_same_v<Stored, float>) {
-          quad[2 * half] = pair[0], quad[2 * half + 1] = pair[1];
-        } else {
-          const uint32_t word = ptx::pack<T>(pair[0], pair[1]);
-          memcpy(&quad[2 * half], &word, sizeof word);
-        }
-      }
-      if constexpr (kQuads) {
-        if (columns > 0) store_vec(at, quad);
-      } else {
+    each_row<Raw, kQuads>(to, tile, [&](int group, int lower, Raw* at, int columns) {
+      const float *left = from[group].pair(lower), *right = from[group].pair(2 + lower);
+      const float quad[] = {left[0], left[1], right[0], right[1]};
+      if constexpr (!kQuads) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          if (i < columns) at[i] = quad[i];
+          if (i < columns)
+            at[i] = std::is_same_v<Raw, float> ? Raw(quad[i]) : Raw(ptx::pack<T>(quad[i], 0));
         }
+      } else if constexpr (std::is_same_v<Raw, float>) {
+        if (columns > 0) *reinterpret_cast<float4*>(at) = {quad[0], quad[1], quad[2], quad[3]};
+      } else if (columns > 0) {
+        *reinterpret_cast<uint2*>(at) = {ptx::pack<T>(quad[0], quad[1]),
+                                         ptx::pack<T>(quad[2], quad[3])};
       }
     });
   }
@@ -154,7 +152,7 @@ class RowRange {
 
 // `kGroups` groups of 16 rows at a hidden layer of `kTiles` tiles. With `kBackward`, each product
 // is with a layer's transposed weights, and has no biases.
-template <typename T, int kTiles, int kGroups>
+template <typename T, int kTiles, int kGroups, bool kAllStaged>
 struct Hidden {
   using Column = ptx::Words[kGroups];
 
@@ -170,10 +168,10 @@ struct Hidden {
 
   // The sums from outside the network. `read(tile, columns)` gives two tiles of the rows.
   template <bool kBackward, typename Fn>
-  __device__ __forceinline__ void enter(const Network& net, int layer, Fn&& read) {
-    const int tiles = net.tiles[layer + kBackward];
-    const ptx::Words* weights = net.weights_of(layer, kBackward);
-    start_all<kBackward>(net, layer);
+  __device__ __forceinline__ void enter(const Weights<kAllStaged>& all, int layer, Fn&& read) {
+    const int tiles = all.net.tiles[layer + kBackward];
+    const ptx::Words* weights = all.of(layer, kBackward);
+    start_all<kBackward>(all, layer);
 #pragma unroll 1
     for (int tile = 0; tile < tiles; tile += 2, weights += 2 * kTiles * kWarpSize) {
       Column columns[2] = {};
@@ -185,9 +183,9 @@ struct Hidden {
 
   // The sums from the values of the neighbouring hidden layer.
   template <bool kBackward>
-  __device__ __forceinline__ void advance(const Network& net, int layer) {
-    const ptx::Words* weights = net.weights_of(layer, kBackward);
-    start_all<kBackward>(net, layer);
+  __device__ __forceinline__ void advance(const Weights<kAllStaged>& all, int layer) {
+    const ptx::Words* weights = all.of(layer, kBackward);
+    start_all<kBackward>(all, layer);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       add_all(values[tile], weights + tile * kTiles * kWarpSize);
@@ -196,14 +194,14 @@ struct Hidden {
 
   // Takes the values through the outermost layer, and out to memory.
   template <bool kBackward>
-  __device__ __forceinline__ void leave(const Network& net, int layer,
+  __device__ __forceinline__ void leave(const Weights<kAllStaged>& all, int layer,
                                         const RowRange<T, kGroups>& rows, const Matrix& to) const {
-    const int tiles = net.tiles[layer + !kBackward];
-    const ptx::Words* weights = net.weights_of(layer, kBackward);
+    const int tiles = all.net.tiles[layer + !kBackward];
+    const ptx::Words* weights = all.of(layer, kBackward);
 #pragma unroll 1
     for (int tile = 0; tile * kTile < to.width; ++tile) {
       Sums outputs[kGroups];
-      start<kBackward>(net, layer, tile, outputs);
+      start<kBackward>(all, layer, tile, outputs);
 #pragma unroll
       for (int k = 0; k < kTiles; ++k) {
         add(outputs, values[k], weights[(k * tiles + tile) * kWarpSize]);
@@ -234,20 +232,21 @@ struct Hidden {
 
  private:
   template <bool kBackward>
-  __device__ __forceinline__ static void start(const Network& net, int layer, int tile,
+  __device__ __forceinline__ static void start(const Weights<kAllStaged>& all, int layer, int tile,
                                                Sums (&to)[kGroups]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto bias = kBackward ? Vec<float, 4>{} : net.biases_of(layer)[8 * tile + 4 * half];
+      Vec<float, 4> bias = {};
+      if (!kBackward && all.net.with_biases) bias = all.biases_of(layer)[8 * tile + 4 * half];
 #pragma unroll
       for (int i = 0; i < 4 * kGroups; ++i) to[i / 4].halves[half][i % 4] = bias[i % 4];
     }
   }
 
   template <bool kBackward>
-  __device__ __forceinline__ void start_all(const Network& net, int layer) {
+  __device__ __forceinline__ void start_all(const Weights<kAllStaged>& all, int layer) {
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) start<kBackward>(net, layer, tile, sums[tile]);
+    for (int tile = 0; tile < kTiles; ++tile) start<kBackward>(all, layer, tile, sums[tile]);
   }
 
   __device__ __forceinline__ static void add(Sums (&to)[kGroups], const Column& column,

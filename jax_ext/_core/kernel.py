@@ -58,6 +58,9 @@ class Kernel:
         number of batch elements.
       strategy: names the method that suits these sizes; also takes `batch` and the names of the
         `outputs` in use. The handler gets it as the attribute `strategy`.
+      prelude: `(sig, operands) -> {name: array}`, more operands for the handler alone, given the
+        strategy among `sig.attrs`. It runs at lowering, when the batch and the rows are final. XLA
+        computes them once for all the calls that have the same prelude.
       has_handler: False for a primitive that always runs its reference, such as a tangent that
         exists to be transposed into a kernel.
     """
@@ -75,6 +78,7 @@ class Kernel:
         indexed: Callable[..., int] | None = None,
         worthwhile: Callable[..., bool] | None = None,
         strategy: Callable[..., str] | None = None,
+        prelude: Callable[[Signature, Arrays], Arrays] | None = None,
         has_handler: bool = True,
     ):
         for rule, names in dict(tables=tables, optional=optional, carried=carried).items():
@@ -83,7 +87,7 @@ class Kernel:
         self.shapes, self.reference = shapes, reference
         self.tables, self.optional, self.aliases = frozenset(tables), optional, aliases or {}
         self.indexed, self.worthwhile = indexed, worthwhile
-        self.carried, self.strategy = carried, strategy
+        self.carried, self.strategy, self.prelude = carried, strategy, prelude
         self._eager = functools.lru_cache(256)(lambda sig: jax.jit(self._binder(sig)))
 
         self.primitive = p = _jax.primitive(self.target, self._run_eagerly, self.result_types)

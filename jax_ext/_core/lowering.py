@@ -53,7 +53,25 @@ def on_cuda(kernel: Kernel, ctx: Any, *values: Any, sig: Signature) -> Any:
     if kernel.strategy:
         chosen = kernel.strategy(outputs=sig.outputs, **sizes)
         sig = sig.replace(attributes=(*sig.attributes, ("strategy", chosen)))
+    if kernel.prelude:
+        ctx, values, sig = _with_prelude(kernel.prelude, ctx, values, sig)
     return _custom_call(kernel, ctx, values, sig)
+
+
+def _with_prelude(
+    prelude: Any, ctx: Any, values: Any, sig: Signature
+) -> tuple[Any, Any, Signature]:
+    types: dict[str, Any] = {}
+
+    def run(*arrays: Array) -> list[Array]:
+        found = prelude(sig, dict(zip(sig.inputs, arrays, strict=True)))
+        types.update({name: jax.typeof(x) for name, x in found.items()})
+        return list(found.values())
+
+    jax.make_jaxpr(run)(*ctx.avals_in)  # for the types
+    extra = _jax.lower_function(run)(ctx.replace(avals_out=list(types.values())), *values)
+    ctx = ctx.replace(avals_in=[*ctx.avals_in, *types.values()])
+    return ctx, [*values, *extra], sig.replace(inputs=(*sig.inputs, *types))
 
 
 @functools.cache

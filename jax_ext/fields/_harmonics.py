@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -15,13 +16,28 @@ _HIGHEST_DEGREE = 4
 
 
 def _normalised(directions: Array) -> tuple[Array, Array]:
-    """Unit vectors, and their squared lengths: 1, or 0 for a direction that is zero."""
+    """Unit vectors, and `[..., 1]` that is true for a direction that is zero."""
     # Dividing by the largest coordinate first keeps the squares from overflowing or vanishing.
     largest = jax.lax.stop_gradient(jnp.abs(directions).max(-1, keepdims=True))
     zero = largest == 0
     scaled = jnp.where(zero, 1, directions) / jnp.where(zero, 1, largest)
     unit = scaled * jax.lax.rsqrt((scaled * scaled).sum(-1, keepdims=True))
-    return jnp.where(zero, 0, unit), (~zero[..., 0]).astype(directions.dtype)
+    return unit, zero
+
+
+def _polynomials(degree: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each harmonic's order m, and `[degree + 1, harmonics]` coefficients of rising powers of z.
+
+    A harmonic is that polynomial times a part of `(x + iy)**abs(m)`, the imaginary one for m < 0.
+    """
+    pairs = [(n, m) for n in range(degree + 1) for m in range(-n, n + 1)]
+    coefficients = np.zeros((degree + 1, len(pairs)))
+    for column, (n, order) in zip(coefficients.T, pairs, strict=True):
+        m = abs(order)
+        scale = math.sqrt((2 * n + 1) / (4 * math.pi) / math.perm(n + m, 2 * m) * (2 - (m == 0)))
+        legendre = np.polynomial.legendre.leg2poly(np.eye(n + 1)[n])
+        column[: n - m + 1] = (-1) ** m * scale * np.polynomial.polynomial.polyder(legendre, m)
+    return np.array([m for _, m in pairs]), coefficients
 
 
 @operation("directions")
@@ -47,23 +63,21 @@ def spherical_harmonics(directions: ArrayLike, degree: int) -> Array:
     (directions,) = checks.floats(op, directions=directions)
     checks.shape(op, "directions", directions, [..., 3])
     degree = checks.static_int(op, "degree", degree, 0, _HIGHEST_DEGREE)
-    unit, length_squared = _normalised(directions.astype(checks.accumulator(directions.dtype)))
-    x, y, z = jnp.unstack(unit, axis=-1)
+    unit, is_zero = _normalised(directions.astype(checks.accumulator(directions.dtype)))
+    x, y, z = unit[..., :1], unit[..., 1:2], unit[..., 2:]
+    orders, coefficients = _polynomials(degree)
 
-    # Each harmonic is an associated Legendre polynomial in z times a part of (x + iy)**m.
-    terms: dict[int, Array] = {}
-    imaginary = 0 * length_squared  # not zeros_like, which vmap would leave unsharded
-    real = 1 + imaginary
-    for m in range(degree + 1):
-        below: Any = 0.0
-        legendre: Any = (-1.0) ** m * math.prod(range(1, 2 * m, 2))
-        for n in range(m, degree + 1):
-            scale = math.sqrt(
-                (2 * n + 1) / (4 * math.pi) / math.perm(n + m, 2 * m) * (2 - (m == 0))
-            )
-            terms[n * (n + 1) - m] = scale * legendre * imaginary
-            terms[n * (n + 1) + m] = scale * legendre * real
-            above = ((2 * n + 1) * z * legendre - (n + m) * length_squared * below) / (n - m + 1)
-            below, legendre = legendre, above
+    # Every column runs the same arithmetic with its own constants. Stacking separate terms
+    # compiles to a kernel that is twenty times slower on a GPU.
+    polar: Any = 0
+    for row in coefficients.astype(unit.dtype)[::-1]:
+        polar = polar * z + row
+    real: Any = 1
+    imaginary: Any = 0
+    around = jnp.asarray(orders == 0, unit.dtype)
+    for m in range(1, degree + 1):
         real, imaginary = x * real - y * imaginary, x * imaginary + y * real
-    return jnp.stack([terms[k] for k in sorted(terms)], -1).astype(directions.dtype)
+        around = jnp.where(orders == m, real, jnp.where(orders == -m, imaginary, around))
+    return jnp.where(is_zero & (np.arange(len(orders)) > 0), 0, polar * around).astype(
+        directions.dtype
+    )

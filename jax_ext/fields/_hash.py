@@ -45,24 +45,51 @@ def _table_shape(encoded: Any, starts: tuple[int, ...], **_: Any) -> Shapes:
     return dict(table=((starts[-1], encoded.shape[-1] // (len(starts) - 1)), encoded.dtype))
 
 
-def _order(batch: int, positions: Any, table_size: int) -> str:
+def _order(batch: int, positions: Any, table_size: int, coherent: bool) -> str:
     """Whether sorting the points repays its cost, and fits the kernels' 32-bit numbering."""
     count, dimensions = positions.shape
     fits = batch * max(count, _BINS) <= checks.INT32_MAX and batch * table_size < 2**33
-    return "sorted" if fits and count >= _FEWEST_TO_SORT and dimensions < 4 else "given"
+    pays = count >= _FEWEST_TO_SORT and dimensions < 4 and not coherent
+    return "sorted" if fits and pays else "given"
 
 
-def _encode_strategy(batch: int, positions: Any, table: Any, **_: Any) -> str:
-    return _order(batch, positions, table.size)
+def _encode_strategy(batch: int, positions: Any, table: Any, coherent: bool, **_: Any) -> str:
+    return _order(batch, positions, table.size, coherent)
 
 
 def _spread_strategy(
-    batch: int, positions: Any, encoded: Any, rows: int, deterministic: bool, **_: Any
+    batch: int,
+    positions: Any,
+    encoded: Any,
+    rows: int,
+    deterministic: bool,
+    coherent: bool,
+    **_: Any,
 ) -> str:
-    return "fixed point" if deterministic else _order(batch, positions, rows * encoded.shape[-1])
+    size = rows * encoded.shape[-1]
+    return "fixed point" if deterministic else _order(batch, positions, size, coherent)
 
 
-_RULES: dict[str, Any] = dict(tables=["table"], indexed=lambda positions, **_: len(positions))
+# The points along a Z curve, as cuda/fields/hash_points.cuh lays them out. Only handlers read them.
+_sort = Kernel(
+    "hash_sort",
+    lambda positions: dict(sorted=((len(positions), positions.dtype.itemsize), np.uint32)),
+    lambda positions: {},
+    tables=["table"],
+)
+
+
+def _sorted_points(sig: Signature, operands: Arrays) -> Arrays:
+    """One sort serves the encoding and all its derivatives."""
+    if sig.attrs["strategy"] != "sorted":
+        return {}
+    alone = sig.replace(inputs=("positions",), outputs=("sorted",), attributes=())
+    return _sort.apply(alone, [operands["positions"]])
+
+
+_RULES: dict[str, Any] = dict(
+    tables=["table"], indexed=lambda positions, **_: len(positions), prelude=_sorted_points
+)
 _encode = Kernel(
     "hash_encode", _encoded_shape, _hash_reference.encode, strategy=_encode_strategy, **_RULES
 )
@@ -176,6 +203,7 @@ def hash_encode(
     *,
     max_rows: int | None = None,
     interpolation: Interpolation = "linear",
+    coherent: bool = False,
     deterministic: bool = False,
     implementation: Implementation = None,
 ) -> Array:
@@ -199,6 +227,8 @@ def hash_encode(
         that coarse levels never read, so the optimiser has less to do.
       interpolation: "linear", or "smoothstep", which takes the way `f` across a cell to
         `3 f**2 - 2 f**3`. That makes the gradient by the positions continuous.
+      coherent: a hint that consecutive positions lie close together, as samples along rays do. The
+        kernels then use them in the order given, and do not sort them. It changes no result.
       deterministic: makes the kernels' table gradient the same bits on every run, at some cost.
       implementation: "cuda", "jnp", or None for the best that the platform has.
 
@@ -245,6 +275,7 @@ def hash_encode(
         starts=starts,
         interpolation=interpolation,
         derivatives=(0,),
+        coherent=checks.static_bool(op, "coherent", coherent),
         deterministic=checks.deterministic(op, deterministic),
     )
     return found["encoded"].squeeze(-2).astype(dtype)

@@ -26,6 +26,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = dict(
 )
 
 _MOST_LAYERS, _MOST_WIDTH = 8, 128  # as in cuda/fields/mlp_network.h
+_FEWEST_ROWS = 2**14
+_MOST_STASHED = 864  # columns of a row that the backward kernel can keep in shared memory
 _PARAMETERS = [f"{kind}{layer}" for layer in range(_MOST_LAYERS) for kind in ("weight", "bias")]
 _OPERANDS = ["x", *_PARAMETERS]
 
@@ -37,24 +39,25 @@ def _layers(operands: Mapping[str, Any]) -> list[Layer]:
     return [(operands[f"weight{i}"], operands.get(f"bias{i}")) for i in range(count)]
 
 
-def _product(a: Array, b: Array, dtype: Any) -> Array:
-    wide = checks.accumulator(dtype)
-    return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=wide)
+def _product(a: Array, b: Array, dtype: Any, rounded: bool = False) -> Array:
+    """Its sums are in at least float32 either way, but a `rounded` result is cheaper to write."""
+    result = dtype if rounded else checks.accumulator(dtype)
+    return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=result)
 
 
-def _affine(x: Array, layer: Layer, dtype: Any) -> Array:
+def _affine(x: Array, layer: Layer, dtype: Any, activation: str | None) -> Array:
     weight, bias = layer
-    z = _product(x, weight, dtype)
+    z = _product(x, weight, dtype, rounded=bias is None and activation in ("relu", None))
     return z if bias is None else z + bias.astype(z.dtype)
 
 
 def _matmuls(x: Array, layers: Sequence[Layer], activation: str, dtype: Any) -> Array:
     for layer in layers[:-1]:
-        x = ACTIVATIONS[activation](_affine(x, layer, dtype))
-    return _affine(x, layers[-1], dtype).astype(dtype)
+        x = ACTIVATIONS[activation](_affine(x, layer, dtype, activation))
+    return _affine(x, layers[-1], dtype, None).astype(dtype)
 
 
-def _forward_reference(activation: str, dtype: str, **operands: Array) -> Arrays:
+def _forward_reference(activation: str, dtype: str, **operands: Any) -> Arrays:
     return dict(y=_matmuls(operands["x"], _layers(operands), activation, np.dtype(dtype)))
 
 
@@ -68,14 +71,17 @@ def _backward_reference(activation: str, dtype: str, d_y: Array, **operands: Arr
     """Autodiff would round the weights' gradients to `dtype`, since it rounds the weights."""
     layers, inputs, pulls = _layers(operands), [operands["x"]], []
     for layer in layers[:-1]:
-        x, pull = jax.vjp(ACTIVATIONS[activation], _affine(inputs[-1], layer, np.dtype(dtype)))
+        x, pull = jax.vjp(
+            ACTIVATIONS[activation], _affine(inputs[-1], layer, d_y.dtype, activation)
+        )
         inputs.append(x)
         pulls.append(pull)
     found, cotangent = {}, d_y
     for i in reversed(range(len(layers))):
         found[f"d_weight{i}"] = _product(inputs[i].T, cotangent, d_y.dtype)
         found[f"d_bias{i}"] = cotangent.sum(0, np.float32)
-        found["d_x"] = _product(cotangent, layers[i][0].T, d_y.dtype)
+        rounded = inputs[i].dtype == d_y.dtype
+        found["d_x"] = _product(cotangent, layers[i][0].T, d_y.dtype, rounded)
         if i:
             cotangent = pulls[i - 1](found["d_x"])[0].astype(d_y.dtype)
     return found
@@ -99,7 +105,24 @@ def _named(operands: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return {prefix + name: operands.get(name) for name in _OPERANDS}
 
 
-_forward = Kernel("mlp", _output_shape, _forward_reference, tables=_PARAMETERS)
+def _worthwhile(batch: int, x: Any, fused: bool, **operands: Any) -> bool:
+    """A lone layer has nothing to fuse, and a few rows do not repay packing the weights."""
+    return fused and len(_layers(operands)) > 1 and batch * x.shape[0] >= _FEWEST_ROWS
+
+
+def _gradient_pays(layers: Sequence[Layer]) -> bool:
+    """False where XLA's own backward pass is faster than the kernel, as measured on an H100."""
+    hidden = [weight.shape[1] for weight, _ in layers[:-1]]
+    outer = layers[0][0].shape[0] + layers[-1][0].shape[1]
+    if outer > _MOST_WIDTH and outer >= sum(hidden):  # there is little traffic to save
+        return False
+    stashed = outer + 2 * _MOST_WIDTH * len(hidden)
+    return max(hidden, default=0) <= _MOST_WIDTH // 2 or stashed <= _MOST_STASHED
+
+
+_forward = Kernel(
+    "mlp", _output_shape, _forward_reference, tables=_PARAMETERS, worthwhile=_worthwhile
+)
 _tangent = Kernel(
     "mlp_tangent", _output_shape, _tangent_reference, tables=_tables("t_"), has_handler=False
 )
@@ -109,6 +132,7 @@ _backward = Kernel(
     _backward_reference,
     tables=_tables("d_"),
     optional=[f"d_{name}" for name in _OPERANDS],
+    worthwhile=_worthwhile,
 )
 
 
@@ -171,7 +195,8 @@ def mlp(
 
     Each layer rounds its input and its weights to `dtype`. Its sums, bias and activation are in at
     least float32, and so are the sums of the weights' gradients. In half precision, with up to 8
-    layers of up to 128 columns, it is one kernel each way. Anything else runs as XLA's matmuls.
+    layers of up to 128 columns, it is one kernel each way. Anything else runs as XLA's matmuls,
+    and so by default do the few shapes on which those are faster.
 
     It is differentiable to any order, in both modes. Each gradient has its operand's dtype.
 
@@ -208,10 +233,17 @@ def mlp(
         name: x.astype(arithmetic if x.dtype == arithmetic else np.float32)
         for name, x in operands.items()
     }
-    return _forward(
-        _named(readable),
-        row_ndim=operands["x"].ndim - 1,
-        implementation=implementation,
-        activation=activation,
-        dtype=arithmetic.name,
-    )["y"]
+
+    def run(operands: Arrays, fused: bool = True) -> Array:
+        options: dict[str, Any] = dict(activation=activation, dtype=arithmetic.name, fused=fused)
+        rows = operands["x"].ndim - 1
+        return _forward(_named(operands), row_ndim=rows, implementation=implementation, **options)[
+            "y"
+        ]
+
+    if implementation is not None or _gradient_pays(_layers(operands)):
+        return run(readable)
+    # XLA's backward pass needs its own forward pass, so under differentiation nothing is fused.
+    fused_alone = jax.custom_jvp(lambda operands: run(operands))
+    fused_alone.defjvp(lambda xs, changes: jax.jvp(lambda x: run(x, fused=False), xs, changes))
+    return fused_alone(readable)

@@ -30,7 +30,7 @@ class HashGrid(nnx.Module):
       features: of each level. The result has `out_features = levels * features`.
       min_resolution, max_resolution: of the first level and of the last.
       max_rows: the most rows of one level.
-      interpolation, deterministic, implementation: as for `fields.hash_encode`.
+      interpolation, coherent, deterministic, implementation: as for `fields.hash_encode`.
 
     >>> grid = HashGrid(levels=3, max_resolution=64, max_rows=2**12, rngs=nnx.Rngs(0))
     >>> grid.resolutions, grid(jnp.full((5, 3), 0.5)).shape
@@ -49,6 +49,7 @@ class HashGrid(nnx.Module):
         interpolation: Literal["linear", "smoothstep"] = "linear",
         param_dtype: DTypeLike = jnp.float32,
         table_init: nnx.Initializer = _near_zero,
+        coherent: bool = False,
         deterministic: bool = False,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
@@ -61,7 +62,7 @@ class HashGrid(nnx.Module):
         shares = (level / max(levels - 1, 1) for level in range(levels))
         self.resolutions = tuple(round(low * (high / low) ** share) for share in shares)
         self.dimensions, self.out_features = dimensions, levels * features
-        self.max_rows, self.interpolation = max_rows, interpolation
+        self.max_rows, self.interpolation, self.coherent = max_rows, interpolation, coherent
         # Not named `deterministic`, which `Module.train` and `Module.eval` would overwrite.
         self.repeatable, self.implementation = deterministic, implementation
         shape = fields.hash_rows(self.resolutions, max_rows, dimensions), features
@@ -77,6 +78,7 @@ class HashGrid(nnx.Module):
             self.resolutions,
             max_rows=self.max_rows,
             interpolation=self.interpolation,
+            coherent=self.coherent,
             deterministic=self.repeatable,
             implementation=self.implementation,
         )

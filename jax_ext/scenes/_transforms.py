@@ -264,7 +264,8 @@ def _points(path: Path, name: Any, notes: list[str]) -> tuple[np.ndarray, np.nda
         points = np.asarray(cloud.get("vertices", nothing[0]), np.float64).reshape(-1, 3)
         if len(points) < promised:
             raise ValueError(f"it ends after {len(points)} of {promised} points")
-        colors = np.asarray(cloud.get("vertex_colors", np.full(points.shape, 128)))[:, :3]
+        colors = cloud.get("vertex_colors")
+        colors = np.full(points.shape, 128) if colors is None else np.asarray(colors)[:, :3]
         if colors.dtype.kind == "f" and colors.max(initial=0) <= 1:
             colors = 255 * colors
         return points, colors.astype(np.float64).reshape(points.shape)

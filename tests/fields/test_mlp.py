@@ -135,6 +135,26 @@ def test_anything_else_runs_as_matmuls(widths, dtype, reason):
         run(weights, x, implementation="cuda")
 
 
+@needs_kernels
+@pytest.mark.parametrize(
+    ("widths", "rows", "forward", "backward"),
+    [
+        ((32, 64, 16), 2**14, True, True),
+        ((32, 64, 16), 2**13, False, False),
+        ((32, 16), 2**14, False, False),
+        ((128, 64, 128), 2**14, True, False),
+        ((32, 128, 128, 128, 16), 2**14, True, True),
+        ((32, 128, 128, 128, 128, 16), 2**14, True, False),
+    ],
+)
+def test_shapes_on_which_xla_is_faster_are_left_to_it(widths, rows, forward, backward):
+    network = draw_network(np.random.default_rng(6), widths, rows)
+    run = lambda weights, x: jax.vmap(lambda row: fields.mlp(weights, row, dtype="float16"))(x)
+    assert ("jax_ext_mlp" in cuda_text(run, *network[:2])) == forward
+    both = jax.value_and_grad(lambda *args: run(*args).sum())
+    assert cuda_text(both, *network[:2]).count("custom_call @jax_ext_mlp") == 2 * backward
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

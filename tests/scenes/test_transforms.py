@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+import trimesh
 
 from jax_ext import scenes
 from tests.scenes.captures import (
@@ -155,6 +156,8 @@ def test_sparse_points_from_a_ply_file_keep_their_digits(form, tmp_path):
     assert_close(scene.point_colors, np.tile([1, 0.2, 0], (40, 1)))
     write(rows[:20])
     assert "a.ply: is not a whole PLY" in refusal(tmp_path)
+    trimesh.PointCloud(points).export(tmp_path / "a.ply")  # with no colours
+    assert_close(scenes.read(tmp_path).point_colors, np.full((40, 3), 128 / 255))
 
 
 @pytest.mark.parametrize(

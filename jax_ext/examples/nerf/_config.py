@@ -24,6 +24,7 @@ class Config:
     rays: int = 2**14  # in a step, over all devices
     learning_rate: float = 1e-2
     distortion: float = 1.5e-3  # the weight of that loss
+    huber: float = 0.05  # errors beyond this count linearly, so that outliers leave no floaters
     decay: float = 0.0  # pulls the entries of the table that few rays reach back to 0
 
     resolutions: tuple[int, ...] = tuple(round(16 * 2 ** (level * 0.4)) for level in range(16))
@@ -35,22 +36,10 @@ class Config:
     step_size: float = 0.005 / 1.5
     grid_resolution: int = 128
     grid_interval: int = 16  # steps between updates of the grid
-    grid_decay: float = 0.95
-    grid_fraction: float = 1.0
+    grid_decay: float = 0.8
 
     samples: tuple[int, ...] = ()  # of a ray: for each proposal field, and then for the field
     proposals: tuple[tuple[int, ...], ...] = ()  # the resolutions of each proposal field
-    coarse_to_fine: float = 0.0  # the share of the run over which the finer levels fade in
-
-    # Experiments
-    degree: int = 3
-    damping: float = 0.0
-    shift: float = 0.0
-    padding: float = 0.1
-    huber: float = 0.0
-    proposal_gain: float = 2.0
-    exposure_rate: float = 0.1
-    near_scale: float = 1.0
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Config":
@@ -75,6 +64,7 @@ PROPOSAL = Config(
     sampler="proposal",
     rays=2**13,
     distortion=2e-3,
+    huber=0.02,
     resolutions=tuple(round(16 * 128 ** (level / 15)) for level in range(16)),
     samples=(128, 64, 32),
     proposals=((8, 16, 32, 64), (16, 40, 100, 256)),
@@ -84,6 +74,7 @@ SMALL_PROPOSAL = dataclasses.replace(
     sampler="proposal",
     rays=2**10,
     distortion=2e-3,
+    huber=0.02,
     resolutions=(16, 28, 48, 84, 146, 256),
     max_rows=2**16,
     samples=(48, 16),

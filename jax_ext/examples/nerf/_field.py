@@ -9,20 +9,22 @@ import numpy as np
 from jax import Array
 
 from jax_ext import fields
+from jax_ext.examples.nerf import _prior
 from jax_ext.examples.nerf._config import Config
 
 Params = dict[str, Any]
+COLOR_DEGREE, BACKGROUND_DEGREE = 3, 4  # of the harmonics of a direction
 FEATURES = 16  # from the density's network to the colour's; the first is the log density
 
 
-def initial(config: Config, key: Array, views: int) -> Params:
+def initial(config: Config, key: Array, views: int, prior: Any) -> Params:
     width, levels = config.width, len(config.resolutions)
     networks = dict(
         density=(2 * levels, width, FEATURES),
-        color=(FEATURES + (config.degree + 1) ** 2, width, width, 3),
+        color=(FEATURES + (COLOR_DEGREE + 1) ** 2, width, width, 3),
     )
     if config.sampler == "proposal":
-        networks["background"] = (25, 32, 3)
+        networks["background"] = ((BACKGROUND_DEGREE + 1) ** 2, 32, 3)
     # One draw for everything compiles far sooner than one for each array.
     rows = fields.hash_rows(config.resolutions, config.max_rows)
     noise = jax.random.uniform(key, (rows, 2), minval=-1, maxval=1)
@@ -36,6 +38,7 @@ def initial(config: Config, key: Array, views: int) -> Params:
             used += inputs * outputs
     if config.sampler == "proposal":
         params["background"][-1] *= 0  # it starts as a plain colour
+        params["prior"] = prior
         params["proposals"] = [
             jnp.zeros((fields.hash_rows(x, config.max_rows), 1)) for x in config.proposals
         ]
@@ -46,7 +49,9 @@ def initial(config: Config, key: Array, views: int) -> Params:
 
 def _encode(config: Config, table: Array, positions: Array, resolutions: tuple[int, ...]) -> Array:
     x = fields.contract(positions) if config.sampler == "proposal" else positions
-    return fields.hash_encode(table, x / 2 + 0.5, resolutions, max_rows=config.max_rows)
+    return fields.hash_encode(
+        table, x / 2 + 0.5, resolutions, max_rows=config.max_rows, coherent=True
+    )
 
 
 def _exp(x: Array) -> Array:
@@ -55,25 +60,22 @@ def _exp(x: Array) -> Array:
     return jnp.exp(x - jax.lax.stop_gradient((x - 15).clip(0)))
 
 
-def density(
-    config: Config, params: Params, positions: Array, progress: Any = 1.0
-) -> tuple[Array, Array]:
-    """Densities `[...]` and features `[..., FEATURES]`, at `progress` from 0 to 1 of the run."""
+def density(config: Config, params: Params, positions: Array) -> tuple[Array, Array]:
+    """Densities `[...]` and features `[..., FEATURES]`."""
     encoded = _encode(config, params["table"], positions, config.resolutions)
-    if config.coarse_to_fine:
-        levels = len(config.resolutions)
-        shown = levels * (0.25 + 0.75 * progress / config.coarse_to_fine)
-        encoded *= jnp.clip(shown - np.arange(levels).repeat(2), 0, 1)
     features = fields.mlp(params["density"], encoded, dtype=config.dtype)
-    return _exp(features[..., 0] - config.shift), features
+    logarithm = features[..., 0]
+    if config.sampler == "proposal":
+        logarithm += _prior.read(params["prior"], positions)
+    return _exp(logarithm), features
 
 
 def radiance(
-    config: Config, params: Params, positions: Array, directions: Array, progress: Any = 1.0
+    config: Config, params: Params, positions: Array, directions: Array
 ) -> tuple[Array, Array]:
     """Densities `[...]` and colours `[..., 3]`. The directions broadcast to the positions."""
-    sigmas, features = density(config, params, positions, progress)
-    harmonics = fields.spherical_harmonics(directions, config.degree).astype(features.dtype)
+    sigmas, features = density(config, params, positions)
+    harmonics = fields.spherical_harmonics(directions, COLOR_DEGREE).astype(features.dtype)
     harmonics = jnp.broadcast_to(harmonics, (*sigmas.shape, harmonics.shape[-1]))
     colors = fields.mlp(
         params["color"], jnp.concat([features, harmonics], axis=-1), dtype=config.dtype
@@ -84,12 +86,12 @@ def radiance(
 def proposal_density(config: Config, params: Params, index: int, positions: Array) -> Array:
     """A cheap guess at where the field is dense. Its logarithm is the sum of a few grids."""
     levels = _encode(config, params["proposals"][index], positions, config.proposals[index])
-    return _exp(config.proposal_gain * levels.sum(-1))
+    return _exp(2 * levels.sum(-1))
 
 
 def background(config: Config, params: Params, backdrop: Array, directions: Array) -> Array:
     """The colour at infinity, such as the sky's."""
     if config.transparent or config.sampler == "grid":
         return jnp.broadcast_to(backdrop, directions.shape)
-    harmonics = fields.spherical_harmonics(directions, 4)
+    harmonics = fields.spherical_harmonics(directions, BACKGROUND_DEGREE)
     return backdrop + fields.mlp(params["background"], harmonics, dtype=config.dtype)

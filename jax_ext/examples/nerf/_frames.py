@@ -88,7 +88,7 @@ class Renderer:
         `exposure` `[V]` mixes those of the photographs. By default it is their mean.
         """
         gains = np.ones(3) if exposure is None else np.exp(exposure @ self._log_gains)
-        near = camera.near_planes(self.stage.points)[0] * self.config.near_scale
+        near = camera.near_planes(self.stage.points)[0]
         view = dict(near=np.float32(near), gains=np.float32(gains), backdrop=self.stage.backdrop)
         count, batch, pieces = int(camera.sizes.prod()), _sizes()[0], []
         for first in range(0, count, batch):

@@ -11,7 +11,7 @@ import numpy as np
 from jax_ext import rays
 from jax_ext.examples._common.capture import Source, Stage
 from jax_ext.examples._common.checkpoints import Checkpoint
-from jax_ext.examples.nerf import _field
+from jax_ext.examples.nerf import _field, _prior
 from jax_ext.examples.nerf._config import Config
 
 # "params", Adam's "mu" and "nu", "step", and with the grid sampler the "grid" of `grid_of`.
@@ -28,8 +28,8 @@ class Run:
     source: Source
     stage: Stage
 
-    def initial_state(self, seed: Any) -> State:
-        params = _field.initial(self.config, jax.random.key(seed), len(self.stage.cameras))
+    def initial_state(self, seed: Any, prior: Any) -> State:
+        params = _field.initial(self.config, jax.random.key(seed), len(self.stage.cameras), prior)
         zeros = lambda: jax.tree.map(jnp.zeros_like, params)
         state = dict(params=params, mu=zeros(), nu=zeros(), step=jnp.zeros((), np.int32))
         if self.config.sampler == "grid":
@@ -59,7 +59,7 @@ class Run:
 
     def restore(self, checkpoint: Checkpoint) -> State:
         """The saved state, on the host."""
-        types = jax.eval_shape(self.initial_state, 0)
+        types = jax.eval_shape(self.initial_state, 0, np.empty(_prior.SHAPE, np.float32))
         return checkpoint.restore(jax.tree.map(lambda x: np.empty(x.shape, x.dtype), types))
 
 

@@ -12,6 +12,7 @@ from jax_ext.examples.nerf._config import Config
 from jax_ext.examples.nerf._field import Params
 
 FAR = 1e3
+PADDING = 0.1  # of a proposal's weights, which sum to at most 1
 MIN_TRANSMITTANCE = 1e-4
 
 
@@ -74,9 +75,7 @@ class _Spacing:
         return self.closest + self.scale * jnp.tan(u * self.scale)
 
 
-def by_proposal(
-    config: Config, params: Params, batch: Rays, key: Array | None = None, progress: Any = 1.0
-) -> Found:
+def by_proposal(config: Config, params: Params, batch: Rays, key: Array | None = None) -> Found:
     """Mip-NeRF 360's sampling: each proposal field places the samples of the next field."""
     spacing, rounds = _Spacing(batch), []
     keys = (
@@ -100,15 +99,11 @@ def by_proposal(
         weights, _ = rays.weights_from_density(sigmas, deltas)
         rounds.append((edges, weights))
         # Some samples go everywhere, so that the field can find what the proposal has missed.
-        padded = weights + config.padding / weights.shape[1]
+        padded = weights + PADDING / weights.shape[1]
         edges = rays.importance_sample(edges, padded, count, key=keys[index + 1])
 
     positions, deltas, middles = intervals(edges, batch)
-    sigmas, colors = _field.radiance(config, params, positions, batch.directions[:, None], progress)
-    if config.damping and key is not None:
-        scale = ((spacing.t(middles) / config.damping) ** 2).clip(max=1)
-        damp = lambda x, s: s * x + (1 - s) * jax.lax.stop_gradient(x)
-        sigmas, colors = damp(sigmas, scale), damp(colors, scale[..., None])
+    sigmas, colors = _field.radiance(config, params, positions, batch.directions[:, None])
     out = rays.render(sigmas, colors, deltas, middles)
     penalty = config.distortion * out.distortion
     penalty += sum(rays.interlevel_loss(edges, out.weights, *proposed) for proposed in rounds)

@@ -17,14 +17,14 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_ext.examples._common.pictures import over
-from jax_ext.examples.nerf import _field, _sampling
+from jax_ext.examples.nerf import _field, _prior, _sampling
 from jax_ext.examples.nerf._config import Config
 from jax_ext.examples.nerf._field import Params
 from jax_ext.examples.nerf._run import Run, State, grid_of
 from jax_ext.scenes import Views
 
 FINAL_RATE = 0.03  # of the first learning rate
-POSE_RATE = 0.1  # of the field's
+EXPOSURE_RATE, POSE_RATE = 0.1, 0.1  # of the field's
 POSE_DECAY = 1e-4  # keeps the cameras from drifting together, away from the held-out ones
 
 
@@ -39,7 +39,7 @@ class Data(NamedTuple):
 
     @classmethod
     def of(cls, run: Run, views: Views) -> "Data":
-        near = views.cameras.near_planes(run.stage.points) * run.config.near_scale
+        near = views.cameras.near_planes(run.stage.points)
         return cls(views, near, run.stage.backdrop, np.uint32(run.seed), np.int32(run.steps))
 
     def key(self, step: Array) -> Array:
@@ -68,8 +68,7 @@ def _loss(config: Config, params: Params, state: State, data: Data) -> tuple[Arr
     if config.sampler == "grid":
         found = _sampling.by_grid(config, params, grid_of(state), batch, sample_key)
     else:
-        progress = state["step"] / data.steps
-        found = _sampling.by_proposal(config, params, batch, sample_key, progress)
+        found = _sampling.by_proposal(config, params, batch, sample_key)
 
     # Against a random colour, only empty space can explain a transparent pixel.
     behind = _field.background(config, params, data.backdrop, drawn.directions)
@@ -79,9 +78,7 @@ def _loss(config: Config, params: Params, state: State, data: Data) -> tuple[Arr
     color = exposed(config, found, behind, gains)
     truth = over(drawn.colors, jax.lax.stop_gradient(behind))
     errors = (jnp.where(truth < 1, color, color.clip(max=1)) - truth) ** 2  # white is clipped
-    losses = errors
-    if config.huber:
-        losses = 2 * config.huber * (jnp.sqrt(errors + config.huber**2) - config.huber)
+    losses = 2 * config.huber * (jnp.sqrt(errors + config.huber**2) - config.huber)
 
     sums = [jnp.ones_like(found.penalty), errors.mean(-1), losses.mean(-1) + found.penalty]
     count, error, loss = jax.lax.psum(jnp.stack(sums).sum(1, where=found.complete), "devices")
@@ -108,7 +105,7 @@ def step(config: Config, state: State, data: Data) -> tuple[State, Progress]:
     updates, moments = optax.scale_by_adam(b2=0.99, eps=1e-15).update(gradients, moments)
     schedule = optax.cosine_decay_schedule(config.learning_rate, 1, alpha=FINAL_RATE)
     rate = schedule(state["step"] / data.steps)
-    factors = dict(exposure=config.exposure_rate, twists=POSE_RATE)
+    factors = dict(exposure=EXPOSURE_RATE, twists=POSE_RATE)
     for name in updates:
         updates[name] = optax.tree.scale(-rate * factors.get(name, 1), updates[name])
     params = optax.apply_updates(params, updates)
@@ -121,7 +118,6 @@ def refresh_grid(config: Config, state: State, data: Data) -> dict[str, Array]:
         lambda positions: _field.density(config, state["params"], positions)[0],
         step_size=config.step_size,
         decay=config.grid_decay,
-        fraction=config.grid_fraction,
     )
     return vars(grid)
 
@@ -135,7 +131,9 @@ class Trainer:
         self.data = jax.device_put(Data.of(run, views), everywhere)
         placed = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere)
         start = jax.jit(run.initial_state, out_shardings=everywhere)
-        types = jax.tree.map(placed, start.eval_shape(self.data.seed))
+        needs_prior = run.config.sampler == "proposal" and not saved
+        prior = _prior.table(run.stage) if needs_prior else np.zeros(_prior.SHAPE, np.float32)
+        types = jax.tree.map(placed, start.eval_shape(self.data.seed, prior))
 
         def compiled(function: Any, **options: Any) -> Any:
             with jax.set_mesh(self.mesh):
@@ -145,7 +143,9 @@ class Trainer:
         with ThreadPoolExecutor() as pool:  # XLA compiles them side by side
             stepping = pool.submit(compiled, step, donate_argnums=1)
             refreshing = pool.submit(compiled, refresh_grid) if "grid" in types else None
-            self.state = jax.device_put(saved, everywhere) if saved else start(self.data.seed)
+            self.state = (
+                jax.device_put(saved, everywhere) if saved else start(self.data.seed, prior)
+            )
         self._step, self._refresh = stepping.result(), refreshing and refreshing.result()
         self.steps_done = int(self.state["step"])
 
