@@ -82,14 +82,9 @@ class Tile {
     ends[threadIdx.x] = 0;
     if (threadIdx.x < kWarps) entering[threadIdx.x] = -1;
     __syncthreads();
-    // Threads share out the tile's rays. Where most of them are empty, as in a frame of mostly sky,
-    // each thread searches for those that start among its own samples instead.
-    const bool searches = __builtin_expect(slots_ > kMostWalked, 0);
-    int k = searches ? -1 : static_cast<int>(threadIdx.x) - kThreads;
-#pragma unroll 1
-    while (static_cast<unsigned>(k = searches ? next_own_slot(k) : k + kThreads) < slots_) {
-      const Run run = run_in_window(first_slot_ + k);
-      if (run.start >= run.end) continue;
+    const auto mark = [&](int slot) {
+      const Run run = run_in_window(first_slot_ + slot);
+      if (run.start >= run.end) return;
       on_ray(first_ray + run.ray);
       const unsigned first = run.start, last = run.end - 1;
       atomicOr(ends + first / kItems, 1u << first % kItems);
@@ -99,6 +94,15 @@ class Tile {
       for (unsigned w = first / kPerWarp + 1; w <= last / kPerWarp; ++w) {
         atomicExch(entering + w, run.ray);
       }
+    };
+    // Threads share out the tile's rays. Where most of them are empty, as in a frame of mostly sky,
+    // each thread searches for those that start among its own samples instead.
+    if (__builtin_expect(slots_ <= kMostWalked, 1)) {
+#pragma unroll 1
+      for (unsigned slot = threadIdx.x; slot < slots_; slot += kThreads) mark(slot);
+    } else {
+#pragma unroll 1
+      for (int slot = -1; (slot = next_own_slot(slot)) < slots_;) mark(slot);
     }
     __syncthreads();
     if (threadIdx.x / kWarpSize >= warps()) return false;

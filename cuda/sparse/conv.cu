@@ -126,7 +126,7 @@ __device__ void copy_weights(Words* to, const Words* from) {
   }
 }
 
-template <typename Tile, typename T = typename Tile::T>
+template <typename Tile, bool kAligned, typename T = typename Tile::T>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     convolve(Rows<T> features, const Words* packed, Route routes, T* out, Sizes sizes) {
   constexpr int kStages = Tile::kStages;
@@ -151,11 +151,9 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     auto& stage = stages[static_cast<unsigned>(staged++) % kStages];
     const unsigned packed_step = walk.tap * sizes.tiles * sizes.steps + step_of_tap;
     const uint32_t real = __ballot_sync(kFullMask, in_range(walk.source, features.count));
-    const int channel = step_of_tap * Tile::kStepChannels;
     if (real) {
-      __builtin_expect(features.aligned, 1)
-          ? gather_rows<true>(stage.rows[warp], features, walk.source, channel)
-          : gather_rows<false>(stage.rows[warp], features, walk.source, channel);
+      gather_rows<kAligned>(stage.rows[warp], features, walk.source,
+                            step_of_tap * Tile::kStepChannels);
     }
     copy_weights<Tile>(stage.weights, packed + uint64_t{packed_step} * Tile::kStepWeights);
     if (++step_of_tap == sizes.steps) step_of_tap = 0, walk.advance();
@@ -175,8 +173,9 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     auto& stage = stages[static_cast<unsigned>(step) % kStages];
     if (in_flight[0]) sums.add(stage.weights, stage.rows[warp], in_flight[0]);
   }
-  sums.store(out + int64_t{sample} * route.rows * sizes.out_channels,
-             in_range(row, route.rows) ? row : -1, fed, tile * sums.kColumns, sizes.out_channels);
+  sums.template store<kAligned>(out + int64_t{sample} * route.rows * sizes.out_channels,
+                                in_range(row, route.rows) ? row : -1, fed, tile * sums.kColumns,
+                                sizes.out_channels);
 }
 
 template <typename Tile, typename T = typename Tile::T>
@@ -197,8 +196,11 @@ void run(Call& call) {
   const int64_t runs = call.batch() * call.rows() * ceil_div(int64_t{route.rows}, Tile::kThreads);
   const Grid grid = {blocks_for(runs * sizes.tiles, 1), Tile::kThreads,
                      Tile::kStages * sizeof(typename Tile::Stage)};
-  launch(convolve<Tile>, overlapping(grid), call.stream, features, packed, route,
-         call.output("out").as<T>(), sizes);
+  // Even a test of alignment within the kernel would make it spill registers.
+  launch(features.aligned && aligned({call.output("out")}) ? convolve<Tile, true>
+                                                           : convolve<Tile, false>,
+         overlapping(grid), call.stream, features, packed, route, call.output("out").as<T>(),
+         sizes);
 }
 
 template <typename T>

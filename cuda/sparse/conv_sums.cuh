@@ -46,8 +46,8 @@ struct WarpSums {
 
   // Each lane brings the row of its own place, or -1. Places that are not in `fed` had no source,
   // and are exactly zero even under a NaN weight.
+  template <bool kAligned>
   __device__ void store(T* out, int32_t own_row, uint32_t fed, int first_column, int channels) {
-    const bool wide = channels % kStored == 0 && is_aligned<Vec<T, kStored>>(out);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int r = i / 2, side = i % 2, place = 8 * r + lane_id() % 4 * 2 + side;
@@ -58,15 +58,16 @@ struct WarpSums {
         Vec<T, kStored> values;
 #pragma unroll
         for (int k = 0; k < kStored; ++k) values[k] = T(fed >> place & 1 ? at(r, side, n + k) : 0);
-        store_clipped(out + int64_t{row} * channels, first_column + column(lane_id() / 4, n),
-                      channels, wide, values);
+        store_clipped<kAligned>(out + int64_t{row} * channels,
+                                first_column + column(lane_id() / 4, n), channels, values);
       }
     }
   }
 
-  __device__ static void store_clipped(T* row, int column, int channels, bool wide,
+  template <bool kAligned>
+  __device__ static void store_clipped(T* row, int column, int channels,
                                        const Vec<T, kStored>& values) {
-    if (wide) {
+    if (kAligned && channels % kStored == 0) {
       if (column < channels) store_vec(row + column, values);
       return;
     }

@@ -65,6 +65,7 @@ PROPOSAL = Config(
     rays=2**13,
     distortion=2e-3,
     huber=0.02,
+    decay=1e-8,
     resolutions=tuple(round(16 * 128 ** (level / 15)) for level in range(16)),
     samples=(128, 64, 32),
     proposals=((8, 16, 32, 64), (16, 40, 100, 256)),
