@@ -223,7 +223,9 @@ def march(
     op = "march"
     origins, directions = checks.floats(op, origins=origins, directions=directions)
     capacity = checks.static_int(op, "capacity", capacity)
-    steps = dict(step_size=step_size, near=near, far=far, cone_angle=cone_angle, key=key)
+    steps: dict[str, Any] = dict(
+        step_size=step_size, near=near, far=far, cone_angle=cone_angle, key=key
+    )
     operands, cut = march_operands(op, origins, directions, grid, max_steps=max_steps, **steps)
     found = march_kernel(operands, capacity=capacity, implementation=implementation)
     faults.overflow(op, "samples", found["dropped"], capacity, on_overflow)

@@ -96,7 +96,8 @@ def _locate(
         roots.append(roots[-1].parent)
     smaller = [folder for root in roots for folder in _images.reduced(root / "images")]
     candidates = [images] if images else [*(root / "images" for root in roots), *smaller, *roots]
-    folder, files = candidates[0], [None] * len(names)
+    folder = candidates[0]
+    files: list[Path | None] = [None] * len(names)
     for candidate in filter(os.path.isdir, candidates):
         found: list = [_images.find(candidate / name) for name in names]
         if found.count(None) < files.count(None):

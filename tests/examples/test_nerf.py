@@ -1,94 +1,115 @@
-"""The NeRF example from the command line, in one process and in two."""
+"""The NeRF example from the command line."""
 
-import json
-import os
 import re
+import shutil
 import socket
-import subprocess
 import sys
+import time
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
+import trimesh
 from PIL import Image
 
+from jax_ext import scenes
 from jax_ext.examples import nerf
-from jax_ext.examples._nerf_report import render_all
-from jax_ext.examples._views import built_in_scene, over
+from jax_ext.examples._common import balls, capture, results
+from jax_ext.examples._common.checkpoints import Checkpoints
+from jax_ext.examples._common.pictures import over
+from jax_ext.examples.nerf._run import Run
+from tests.examples.nerf_runs import SIZE, finish, psnr, start, write_capture
 
-SCENE_SIZE = 16
-
-
-@pytest.fixture(scope="module")
-def scene():
-    return built_in_scene(SCENE_SIZE, train=16, test=2)
+STEPS = 60
 
 
-@pytest.fixture
-def folder(scene, tmp_path):
-    for split, views in dict(train=scene.train, test=scene.test).items():
-        frames = []
-        for view, pose in enumerate(views.poses):
-            Image.fromarray(np.uint8(255 * views.image(view))).save(tmp_path / f"{split}{view}.png")
-            frames.append(dict(file_path=f"{split}{view}", transform_matrix=pose.tolist()))
-        keys = dict(fl_x=float(views.lenses[0, 0]), frames=frames)
-        (tmp_path / f"transforms_{split}.json").write_text(json.dumps(keys))
-    return tmp_path
+def saved_state(out):
+    checkpoint = Checkpoints(out / "checkpoints", "nerf").latest()
+    return Run.of(checkpoint).restore(checkpoint)
 
 
-def run_together(commands, devices, **settings):
-    """Runs the example once for each list of arguments, on the CPU. Returns what each printed."""
-    settings |= dict(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(devices))
-    options = dict(env=os.environ | settings, text=True, stdout=subprocess.PIPE)
-    example = [sys.executable, "-m", "jax_ext.examples.nerf"]
-    processes = [subprocess.Popen([*example, *map(str, args)], **options) for args in commands]
-    try:
-        printed = [process.communicate(timeout=600)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0] * len(processes)
-    return printed
+def refusal(*args):
+    with (
+        mock.patch.object(sys, "argv", ["nerf", *map(str, args)]),
+        pytest.raises(SystemExit) as end,
+    ):
+        nerf.main()
+    assert re.fullmatch("error: .*", str(end.value))
+    return str(end.value)
 
 
-def psnr(printed):
-    return float(re.fullmatch(r"test PSNR (\d+\.\d\d) dB", printed.splitlines()[-1])[1])
-
-
-def test_two_processes_learn_what_one_does(scene, folder):
-    common = ["--data", folder, "--steps", 40, "--out"]
-    (alone,) = run_together([[*common, folder / "one"]], devices=2)
-    assert "path: jnp fallback, on 2 x cpu" in alone
-    blank = np.mean([(over(scene.test.image(view), 1.0) - 1) ** 2 for view in range(2)])
+def test_two_processes_learn_what_one_does(tmp_path):
+    data = write_capture(tmp_path)
+    common = ["--data", data, "--steps", STEPS, "--out"]
+    (alone,) = finish(start(*common, tmp_path / "one", devices=2))
+    assert "path: jnp fallback, on 2 x cpu" in alone and "a bounded scene" in alone
+    assert re.search(r"on [\d,]+ rays a step", alone) and re.search(r"test SSIM 0\.[89]", alone)
+    test = scenes.read(data).test
+    blank = np.mean([(over(test.image(view), 1.0) - 1) ** 2 for view in range(2)])
     assert psnr(alone) > -10 * np.log10(blank) + 6
-    with Image.open(folder / "one/test_views.png") as picture:
-        assert picture.size == (3 * SCENE_SIZE, 2 * SCENE_SIZE)
-    with Image.open(folder / "one/orbit.gif") as animation:
-        assert animation.n_frames == nerf.SMALL.orbit[0]
+    with Image.open(tmp_path / "one/test_views.png") as picture:
+        assert picture.size == (3 * SIZE, 2 * SIZE)
+    with Image.open(tmp_path / "one/orbit.gif") as animation:
+        assert animation.n_frames == results.FOR_CPU.film_frames
+    for name in ("mesh.ply", "points.ply"):  # in the file's coordinates, where the balls are
+        offsets = trimesh.load(tmp_path / "one" / name).vertices[:, None] - balls.BALLS[:, :3]
+        assert np.median(np.abs(np.linalg.norm(offsets, axis=2) - balls.BALLS[:, 3]).min(1)) < 0.08
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    team = [*common, folder / "two", "--coordinator", address, "--processes", 2, "--process-id"]
-    printed = run_together([[*team, 0], [*team, 1]], 1, JAX_COORDINATOR_BIND_ADDRESS=address)
+    team = [*common, tmp_path / "two", "--coordinator", address, "--processes", 2, "--process-id"]
+    printed = finish(*(start(*team, i, JAX_COORDINATOR_BIND_ADDRESS=address) for i in range(2)))
     assert "on 2 x cpu" in printed[0]
     assert psnr(printed[0]) == psnr(printed[1]) == pytest.approx(psnr(alone), abs=0.05)
 
 
-def test_a_bad_file_ends_the_program_with_one_line(tmp_path, monkeypatch):
-    (tmp_path / "transforms.json").write_text('{"frames": [')
-    monkeypatch.setattr(sys, "argv", ["nerf", "--data", str(tmp_path)])
-    with pytest.raises(SystemExit, match=r"^error: .*transforms\.json: is not valid JSON: .*$"):
-        nerf.main()
+def test_a_killed_run_resumes_to_the_same_bits_and_renders_without_its_photographs(tmp_path):
+    (data := tmp_path / "my data").mkdir()
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    common = ["--data", write_capture(data, sky=True), "--steps", STEPS, "--refine-poses", "--out"]
+    (unbroken,) = finish(start(*common, whole))
+    assert "an unbounded scene" in unbroken
+
+    process, store = (
+        start(*common, broken, "--save-every", 0),
+        Checkpoints(broken / "checkpoints", ""),
+    )
+    while max(store.steps(), default=0) < 5 and process.poll() is None:
+        time.sleep(0.01)
+    process.kill()
+    process.communicate()
+    assert 5 <= saved_state(broken)["step"] < STEPS
+    (resumed,) = finish(start("--resume", "--out", broken))
+    assert psnr(resumed) == psnr(unbroken)
+    jax.tree.map(np.testing.assert_array_equal, saved_state(broken), saved_state(whole))
+
+    assert "already past --steps 3" in refusal("--resume", "--out", whole, "--steps", 3)
+    assert "trained with --seed 0" in refusal("--resume", "--out", whole, "--seed", 3)
+    shutil.copytree(data, tmp_path / "other")
+    (tmp_path / "other/3.png").unlink()
+    assert "other cameras" in refusal("--resume", "--out", whole, "--data", tmp_path / "other")
+
+    shutil.rmtree(data)
+    (broken / "orbit.gif").unlink()
+    (rendered,) = finish(start("--render", "--out", broken))
+    assert "is gone, so no view is scored" in rendered and "trained" not in rendered
+    assert (broken / "orbit.gif").read_bytes() == (whole / "orbit.gif").read_bytes()
 
 
-def test_contraction_keeps_far_points_apart():
-    found = nerf.contract(np.outer([-8, 0, 1, 2, 8], [1, 0.5, 0]))
-    np.testing.assert_allclose(found, np.outer([-15, 0, 8, 12, 15], [1, 0.5, 0]) / 16)
+def test_bad_input_ends_the_program_with_one_line(tmp_path, monkeypatch):
+    out = ["--out", tmp_path / "out"]
+    assert "holds no checkpoint" in refusal("--resume", *out)
+    (data := tmp_path / "data").mkdir()
+    (data / "transforms.json").write_text('{"frames": [')
+    assert "transforms.json: is not valid JSON" in refusal("--data", data, *out)
+    monkeypatch.setattr(capture, "_memory_bytes", lambda: 10_000)
+    assert "--downscale 2" in refusal("--data", write_capture(data), *out)
 
 
-def test_rays_that_overflow_a_batch_are_rendered_later():
-    def render(origins, directions):
-        complete = np.arange(len(origins)) < 3
-        return np.where(complete[:, None], origins[:, :1], -1) * np.ones(5), complete
-
-    origins = np.arange(33.0).reshape(11, 3)
-    np.testing.assert_array_equal(render_all(render, 4, origins, origins)[:, 0], origins[:, 0])
+def test_photographs_that_cannot_be_placed(tmp_path):
+    pytest.importorskip("pycolmap")
+    (data := tmp_path / "data").mkdir()
+    for name in "abc":
+        Image.new("RGB", (64, 48), "grey").save(data / f"{name}.jpg")
+    assert "only 0 of 3 photographs" in refusal("--data", data, "--out", tmp_path / "out")

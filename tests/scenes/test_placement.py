@@ -103,3 +103,15 @@ def test_the_chair_is_only_scaled():
 def test_the_cube_fits_the_points_of_real_captures(name, share):
     distances = np.abs(scenes.read(data_path(name), downscale=8).points).max(1)
     assert (distances < 1).mean() > share and (distances < 0.5).mean() < 0.7
+
+
+def test_near_planes_follow_the_points_that_each_camera_sees():
+    eyes = [[4.0, 0, 0], [0, 6, 0], [0, 0.1, 0]]
+    cameras = scenes.Cameras.look_at(
+        eyes, [[0, 0, 0], [0, 9, 0], [0, 9, 0]], focal=20, size=(8, 12)
+    )
+    wall = np.random.default_rng(0).uniform(-0.01, 0.01, (200, 3)) + np.array([1, 0, 0])
+    stray, unseen = [[3.9, 0, 0]], np.tile([4.0, 0.5, 0], (200, 1))
+    found = cameras.near_planes(np.vstack([wall, stray, unseen]))
+    np.testing.assert_allclose(found, [1.5, 2.5, 0.02], rtol=0.01)
+    np.testing.assert_allclose(cameras.near_planes(np.zeros((0, 3))), [1.5, 2.5, 0.02], rtol=1e-6)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.ndimage import map_coordinates  # type: ignore[import-untyped]
+from scipy.ndimage import map_coordinates
 from skimage.measure import marching_cubes
 
 from jax_ext.examples._common import fusion, ply

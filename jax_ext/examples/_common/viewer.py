@@ -6,6 +6,7 @@ training loop calls between steps, so it never reads arrays that a step has dona
 
 import contextlib
 import dataclasses
+import functools
 import math
 import socket
 import sys
@@ -63,13 +64,14 @@ class Viewer:
         import viser.transforms  # it is slow to import, and most runs have no viewer
 
         port = _free_port(host, port)
+        self.paused = False
         self._transforms = viser.transforms
         with contextlib.redirect_stdout(None):  # its banner
             self._server = viser.ViserServer(host, port, label="jax_ext", verbose=False)
         gui = self._server.gui
         gui.configure_theme(show_logo=False, show_share_button=False)
         self._server.scene.set_up_direction("+z")
-        self._status = gui.add_text("Status", "starting", multiline=True, disabled=True)
+        self._status: Any = gui.add_text("Status", "starting", multiline=True, disabled=True)
         self._mode = gui.add_dropdown("Show", ("colour", "depth"))
         self._photographs = self._server.scene.add_frame("/cameras", show_axes=False)
         shown = gui.add_checkbox("Cameras", True)
@@ -77,7 +79,6 @@ class Viewer:
         self._pause = gui.add_button("Pause training")
         self._pause.on_click(lambda _: self._set_paused(not self.paused))
         gui.add_markdown("Drag to orbit. Fly with W, A, S, D, Q and E. Click a camera to go to it.")
-        self.paused = False
         self._screens: dict[int, _Screen] = {}
         self._pixels_per_second = FEWEST_PIXELS / MOVING_SECONDS
         self._next_turn = 0.0
@@ -102,6 +103,9 @@ class Viewer:
             camera.look_at = eyes[view] + max(-eyes[view] @ forwards[view], 0.5) * forwards[view]
             camera.fov = fovs[view]
 
+        def on_click(view: int, event: Any) -> None:
+            go_to(event.client.camera, view)
+
         for view, (height, width) in enumerate(cameras.sizes.tolist()):
             self._server.scene.add_camera_frustum(
                 f"/cameras/{view}",
@@ -113,7 +117,7 @@ class Viewer:
                 color=(255, 140, 0),
                 wxyz=self._transforms.SO3.from_matrix(cameras.viewmat[view, :3, :3].T).wxyz,
                 position=eyes[view],
-            ).on_click(lambda event, view=view: go_to(event.client.camera, view))
+            ).on_click(functools.partial(on_click, view))
         self._server.on_client_connect(lambda client: go_to(client.camera, 0))
 
     def serve(self, render: Render, status: str) -> None:

@@ -43,7 +43,9 @@ class Config:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Config":
-        tuples = lambda x: tuple(map(tuples, x)) if isinstance(x, list) else x
+        def tuples(x: Any) -> Any:
+            return tuple(map(tuples, x)) if isinstance(x, list) else x
+
         return cls(**{name: tuples(value) for name, value in fields.items()})
 
 
@@ -90,7 +92,7 @@ def choose(scene: Scene) -> tuple[Config, int]:
     alone = not unbounded and not len(scene.points)
     alone &= np.abs(scene.train.cameras.positions).max(1).min() > 1
     if jax.default_backend() == "cpu":
-        config, steps = (SMALL, 1000) if alone else (SMALL_PROPOSAL, 2000)
+        config, steps = (SMALL, 1000) if alone else (SMALL_PROPOSAL, 1500)
     else:
         config, steps = Config() if alone else PROPOSAL, 10_000
     return dataclasses.replace(config, transparent=not unbounded and scene.backdrop is None), steps

@@ -109,6 +109,7 @@ def _train(
     run: Run, trainer: Trainer, store: Checkpoints, save_every: float, viewer: Viewer | None
 ) -> None:
     first, settings, progress, status = trainer.steps_done, run.settings(), None, ""
+    store.save(first, trainer.state, settings)
     began = saved = reported = time.perf_counter()
     quiet = jax.process_index() > 0
     with tqdm(desc="train", initial=first, total=run.steps, unit="step", disable=quiet) as bar:

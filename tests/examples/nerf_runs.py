@@ -1,0 +1,68 @@
+"""Tiny captures for the NeRF example, and ways to run it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+from PIL import Image
+
+from jax_ext.examples._common import balls
+from jax_ext.scenes import Cameras
+
+SIZE = 16
+EXAMPLE = [sys.executable, "-m", "jax_ext.examples.nerf"]
+
+
+def ring(count=16, size=SIZE):
+    turns = 2.4 * np.arange(count)
+    eyes = np.stack([np.cos(turns), np.sin(turns), 0.2 + np.arange(count) % 3 / 4], 1)
+    eyes *= balls.DISTANCE / np.linalg.norm(eyes, axis=1, keepdims=True)
+    return Cameras.look_at(eyes, focal=1.5 * size, size=(size, size))
+
+
+def photographs(cameras, sky):
+    """`[V, H, W, 4]` of the balls, on a transparent ground or under a coloured sky."""
+    pixels = np.stack(np.meshgrid(*[np.arange(cameras.sizes[0, 0]) + 0.5] * 2), -1)
+    origins, directions = map(
+        np.asarray, cameras.rays(np.arange(len(cameras))[:, None, None], pixels)
+    )
+    rgba = balls.shade(origins, directions)
+    if sky:
+        behind = np.append(0.4 + 0.3 * directions, np.ones_like(rgba[..., :1]), -1)
+        rgba = np.where(rgba[..., 3:] > 0, rgba, behind)
+    return rgba
+
+
+def write_capture(folder, sky=False):
+    cameras, frames = ring(), []
+    for view, image in enumerate(photographs(cameras, sky)):
+        Image.fromarray(np.uint8(255 * image)).save(folder / f"{view}.png")
+        pose = np.linalg.inv(cameras.viewmat[view]) * [1, -1, -1, 1]
+        frames.append(dict(file_path=f"{view}.png", transform_matrix=pose.tolist()))
+    (folder / "transforms.json").write_text(json.dumps(dict(fl_x=1.5 * SIZE, frames=frames)))
+    return folder
+
+
+def start(*args, devices=1, **settings):
+    """The example in a process of its own, on the CPU."""
+    settings |= dict(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(devices))
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen([*EXAMPLE, *map(str, args)], env=os.environ | settings, **pipes)
+
+
+def finish(*processes):
+    """What each printed, once all have succeeded."""
+    try:
+        printed = [process.communicate(timeout=600) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * len(processes), printed
+    return [out for out, _ in printed]
+
+
+def psnr(printed):
+    return float(re.fullmatch(r"test PSNR (\d+\.\d\d) dB", printed.splitlines()[-1])[1])
