@@ -1,4 +1,4 @@
-"""Each part of the NeRF example's recipe does its job. They use the kernels where there is a GPU."""
+"""Each part of the NeRF example's recipe does its job. With a GPU, these run on the kernels."""
 
 import dataclasses
 import shutil
@@ -75,7 +75,7 @@ def test_a_score_counts_only_the_pixels_that_a_mask_keeps():
 
 def test_fog_is_warned_of():
     names = "a", "b", "c"
-    assert scores.doubts(30, np.array([27, 26, np.nan]), names) == []
+    assert scores.doubts(45, np.array([27, 26, np.nan]), names) == []
     assert "12.2 dB, far below the 31.0 dB" in scores.doubts(31, np.full(3, 12.2), names)[0]
     assert "c (15.0 dB)" in scores.doubts(30, np.array([28, 29, 15]), names)[0]
 

@@ -16,6 +16,7 @@ from jax_ext.scenes import BadScene, Cameras, Scene
 
 IMAGE_SHARE = 0.5  # of the device's memory, or of the host's if that is less
 KEPT_POINTS = 2048
+CPU_SIDE = 200  # pixels of an image that suits a CPU
 
 
 def _memory_bytes() -> int:
@@ -49,8 +50,15 @@ class Source:
         limit = int(IMAGE_SHARE * _memory_bytes())
         with warnings.catch_warnings(record=True, action="always") as notes:
             scene = scenes.read(model, downscale=self.downscale, max_bytes=limit, images=images)
-        for note in notes if jax.process_index() == 0 else ():
-            print(f"note: {note.message}", file=sys.stderr)
+        messages = [str(note.message) for note in notes]
+        excess = int(scene.test.cameras.sizes.max()) // CPU_SIDE
+        if excess > 1 and jax.default_backend() == "cpu":
+            messages.append(
+                "on a CPU, scoring images of this size is slow, and the field is too small for "
+                f"their detail; try --downscale {excess * self.downscale}"
+            )
+        for message in messages if jax.process_index() == 0 else ():
+            print(f"note: {message}", file=sys.stderr)
         return scene
 
 

@@ -11,6 +11,7 @@ from jax_ext.scenes import Cameras, Views
 NEIGHBOURS = 4
 SSIM_WINDOW = 11
 WIDE_GAP = 8  # dB between the training views and the held-out ones
+GOOD = 24  # dB, above which a gap means only that the training views are very sharp
 LOST_VIEW = 8  # dB between one held-out view and their median
 
 
@@ -47,7 +48,7 @@ def neighbour_shares(known: Cameras, camera: Cameras) -> np.ndarray:
 def doubts(trained: float, held_out: np.ndarray, names: tuple[str, ...]) -> list[str]:
     """Warnings, given the mean PSNR of training views and that of each held-out one."""
     found = []
-    if trained - np.nanmean(held_out) > WIDE_GAP:
+    if np.nanmean(held_out) < min(trained - WIDE_GAP, GOOD):
         found.append(
             f"held-out views score {np.nanmean(held_out):.1f} dB, far below the {trained:.1f} dB "
             "of training views, so expect blur or fog away from the photographs. More photographs "
