@@ -1,10 +1,15 @@
-"""Check, in the benchmarks' JSON, that ten times the size costs at most twelve times as much."""
+"""Check that ten times the size costs at most twelve times the time and the memory."""
 
 import argparse
 import json
+import re
+import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.__main__ import SUITES
 from benchmarks.report import OURS, by_contender
 
 LIMIT = 12
@@ -22,10 +27,29 @@ def growth(rows):
     }
 
 
+def measure(suite):
+    """The rows of a suite's large workloads, and of the small ones that go with them."""
+
+    def rows(pattern):
+        with tempfile.NamedTemporaryFile("r") as file:
+            options = ["--contenders", OURS, "--match", pattern, "--json", file.name]
+            subprocess.run([sys.executable, "-m", "benchmarks", suite, *options], check=True)
+            return json.load(file)["rows"]
+
+    large = rows(" x10$")
+    names = "|".join(re.escape(row["workload"].removesuffix(" x10")) for row in large)
+    return large and large + rows(f"^({names})$")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
-    parser.add_argument("json", type=Path)
-    found = growth(json.loads(parser.parse_args().json.read_text())["rows"])
+    parser.add_argument("json", type=Path, nargs="?", help="figures to check; by default, new ones")
+    if file := parser.parse_args().json:
+        rows = json.loads(file.read_text())["rows"]
+    else:
+        with ThreadPoolExecutor(len(SUITES)) as pool:  # they compile at once, and are timed in turn
+            rows = [row for found in pool.map(measure, SUITES) for row in found]
+    found = growth(rows)
     for name, (time, memory) in found.items():
         print(f"{name:60} time {time:5.1f}x  temporaries {memory:5.1f}x")
     if not found:

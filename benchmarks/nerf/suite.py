@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.data import DATA
 from benchmarks.fields import plain_jax as plain_fields
 from benchmarks.rays import plain_sampling
-from benchmarks.timing import Host, Jax, Timing
+from benchmarks.timing import Host, Jax, Timing, gpu_to_ourselves
 from jax_ext import fields, scenes
 from jax_ext.examples._common import capture, scores
 from jax_ext.examples.nerf import _config, _field, _sampling, _training
@@ -35,9 +35,14 @@ def _start(name, steps):
 
 
 def _train(trainer, steps):
-    for _ in range(steps):
-        trainer.advance()
-    jax.block_until_ready(trainer.state)
+    """Gives the seconds that it took."""
+    with gpu_to_ourselves():
+        jax.block_until_ready(trainer.state)
+        began = time.perf_counter()
+        for _ in range(steps):
+            trainer.advance()
+        jax.block_until_ready(trainer.state)
+        return time.perf_counter() - began
 
 
 @functools.cache
@@ -104,14 +109,12 @@ class TimeToQuality:
         chair = _start("chair", 1)
         run, trainer, views = chair.run, chair.trainer, chair.scene.test
         fresh = jax.device_get(trainer.state)
-        for steps in range(400, 2000, 100):
+        for steps in range(500, 2000, 100):
             trainer.state = jax.device_put(fresh, trainer.data.steps.sharding)
             trainer.data = trainer.data._replace(steps=0 * trainer.data.steps + steps)
             trainer.steps_done = 0
-            jax.block_until_ready(trainer.state)
-            began = time.perf_counter()
-            _train(trainer, steps)
-            seconds, render = time.perf_counter() - began, Renderer(run, trainer.state)
+            seconds = _train(trainer, steps)
+            render = Renderer(run, trainer.state)
             frames = (render(views.cameras[view]) for view in range(len(views)))
             psnr = np.mean([scores.score(x, views, i, 1.0).psnr for i, x in enumerate(frames)])
             print(f"    {steps} steps take {seconds:.3f} s and give {psnr:.2f} dB")

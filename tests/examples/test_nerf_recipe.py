@@ -83,7 +83,9 @@ def test_fog_is_warned_of():
 @pytest.mark.parametrize("sampler", ["grid", "proposal"])
 def test_checkpoints_of_format_1_still_render_and_train(sampler, tmp_path):
     """These were written by the first version that had checkpoints. Never make them again."""
-    shutil.unpack_archive(Path(__file__).with_name("checkpoints_format_1.tar.xz"), tmp_path)
+    shutil.unpack_archive(
+        Path(__file__).with_name("checkpoints_format_1.tar.xz"), tmp_path, filter="data"
+    )
     checkpoint = Checkpoints(tmp_path / sampler, "nerf").latest()
     run, scene = Run.of(checkpoint), balls.scene()
     state = run.restore(checkpoint)
