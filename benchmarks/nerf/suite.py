@@ -130,4 +130,6 @@ def frame(found):
     K = [[focal, 0, 400], [0, focal, 400], [0, 0, 1]]
     camera = scenes.Cameras.create(camera.viewmat, K, (800, 800))
     render = Renderer(found.run, found.trainer.state)
-    return lambda: jax.block_until_ready(render.start(camera))
+    call = lambda: jax.block_until_ready(render.start(camera))
+    call()  # compiles
+    return call
