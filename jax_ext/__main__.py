@@ -12,7 +12,7 @@ import jaxlib.version
 import numpy as np
 
 import jax_ext
-from jax_ext import bev, pixels, rays, scatter, sparse
+from jax_ext import bev, fields, pixels, rays, scatter, sparse
 from jax_ext._core import extension, installation
 
 __all__: list[str] = []
@@ -26,6 +26,13 @@ def _rays(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
     gaps = np.abs(ts[:, :, None] - ts[:, None].astype(float))
     expected = np.einsum("ri,rij,rj->r", weights, gaps, weights) + (weights**2 * deltas).sum(-1) / 3
     return rays.distortion_loss(weights, deltas, ts, **path), expected
+
+
+def _fields(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
+    """Small integers, on which half precision is exact."""
+    x, first, second = (rng.integers(-2, 3, shape) for shape in ((70, 9), (9, 20), (20, 3)))
+    found = fields.mlp([np.float16(first), np.float16(second)], np.float16(x), **path)
+    return found, (x @ first).clip(0) @ second
 
 
 def _scatter(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
@@ -63,6 +70,7 @@ def _pixels(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
 
 _CHECKS: dict[str, Callable[..., tuple[Any, Any]]] = {
     "rays.distortion_loss": _rays,
+    "fields.mlp": _fields,
     "scatter.segment_sum": _scatter,
     "bev.lift_splat": _bev,
     "sparse.conv": _sparse,

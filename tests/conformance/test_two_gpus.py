@@ -34,7 +34,9 @@ TABLES = {
     ),
     "mlp": (
         "mlp_backward",
-        jax.grad(lambda w, x: jnp.sin(fields.mlp([w], x, dtype="bfloat16")).sum()),
+        jax.grad(
+            lambda w, x: jnp.sin(fields.mlp([w], x, dtype="bfloat16", implementation="cuda")).sum()
+        ),
         {"w": (TABLE[0], P()), "x": (np.ones((ROWS, 64), np.float32), P("x"))},
     ),
     "hash_encode": (

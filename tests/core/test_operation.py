@@ -18,7 +18,9 @@ def test_every_public_op_is_an_operation():
     ops = [m for m in families if m.__name__ != "jax_ext.scenes"]  # which reads files
     functions = [f for m in ops for f in vars(m).values() if inspect.isfunction(f)]
     assert len(functions) > 50
-    assert [f.__name__ for f in functions if not hasattr(f, "__wrapped__")] == []
+    assert [f.__name__ for f in functions if not hasattr(f, "__wrapped__")] == [
+        "hash_rows"
+    ]  # no arrays
 
 
 def test_only_new_shapes_and_options_trace_the_body_again():

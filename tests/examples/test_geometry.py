@@ -76,7 +76,7 @@ def test_files_hold_the_spheres_at_map_coordinates(views, tmp_path, capsys):
     options = dict(resolution=RESOLUTION, to_world=to_world, max_points=5000)
     paths = geometry.export(tmp_path / "a b", *views, **BOX, **options)
     assert [path.name for path in paths] == ["mesh.ply", "points.ply"]
-    assert capsys.readouterr().out.count("Wrote") == 2
+    assert capsys.readouterr().out.count("wrote") == 2
     mesh, cloud = (trimesh.load(path, process=False) for path in paths)
     for shape in (mesh, cloud):
         shape.apply_transform(np.linalg.inv(to_world))

@@ -1,10 +1,12 @@
 """The viewer, in headless Chromium, round the NeRF example as it trains."""
 
+import contextlib
 import io
 import re
 import shutil
 import signal
 import socket
+import subprocess
 import time
 
 import numpy as np
@@ -41,7 +43,10 @@ def training(tmp_path):
     """The example's process and its viewer's address."""
     data = write_capture(tmp_path)
     options = ["--steps", 10**6, "--out", tmp_path / "out", "--view", "--port", 0]
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = start("--data", data, *options, TQDM_DISABLE="1")
+    signal.signal(signal.SIGINT, before)
     try:
         yield process, next(line for line in process.stderr if "viewer:" in line).split()[1]
     finally:
@@ -107,4 +112,7 @@ def test_a_user_watches_pauses_moves_and_leaves(browser, training, tmp_path):
     tab = Tab(browser, url)
     eventually(lambda: tab.step() > paused_at)
     process.send_signal(signal.SIGINT)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(20)
+    process.send_signal(signal.SIGINT)  # Python drops one that arrives during garbage collection
     assert process.wait(60) == 130 and "--resume goes on" in process.stderr.read()
