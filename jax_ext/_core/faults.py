@@ -72,7 +72,7 @@ class Deferred:
 
     def report(self) -> None:
         traced = isinstance(self.numbers, _jax.Tracer)
-        numbers = iter(self.numbers if traced else np.asarray(self.numbers).tolist())
+        numbers: Any = iter(self.numbers if traced else np.asarray(self.numbers).tolist())
         for fault in self.faults:
             own = list(itertools.islice(numbers, len(fault.fields)))
             _report(fault, own) if traced else fault.announce(own)
