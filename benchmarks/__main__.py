@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
+os.environ.setdefault("JAX_EXT_TRIAL_KERNELS", "1")
 
 import jax
 
