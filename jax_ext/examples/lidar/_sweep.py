@@ -1,12 +1,13 @@
 """Labelled lidar sweeps: reading one, making one up, and drawing one from above."""
 
 import dataclasses
-import zipfile
-import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
+
+from jax_ext import scenes
 
 
 @dataclasses.dataclass
@@ -17,16 +18,37 @@ class Sweep:
     names: list[str]
 
 
-def _arrays(path: Path) -> dict[str, np.ndarray]:
-    with path.open("rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError("it is not an .npz archive")
+def _fields(path: Path, columns: Sequence[str] | None) -> dict[str, np.ndarray]:
+    """The file's fields, under names that do not depend on the program that wrote it."""
     try:
-        with np.load(path) as archive:
-            wanted = ("xyz", "label", "intensity", "class_names")
-            return {name: np.asarray(archive[name]) for name in wanted if name in archive}
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"the archive is damaged: {error}") from None
+        fields = scenes.read_points(path, columns=columns)
+    except scenes.BadScene as error:  # the caller names the file
+        raise ValueError(str(error).removeprefix(f"{path}: ")) from None
+    # CloudCompare writes "scalar_Label" for "label".
+    return {name.lower().removeprefix("scalar_"): x for name, x in fields.items()} | fields
+
+
+def _labels(path: Path, fields: dict[str, np.ndarray]) -> np.ndarray:
+    """The class of each point, which is negative where it has none."""
+    for name in ("label", "labels", "class"):
+        if name in fields:
+            return fields[name]
+    if "classification" in fields:  # in LAS, 0 and 1 mean that a point has not been classified
+        classes = fields["classification"].astype(np.float64)
+        if (classes > 1).any():
+            return np.where(classes > 1, classes, -1)
+    beside, folder = path.with_suffix(".label"), path.absolute().parent.parent / "labels"
+    for file in (beside, folder / beside.name):  # SemanticKITTI's, in which 0 is unlabelled
+        if file.is_file():
+            if file.stat().st_size != 4 * len(fields["xyz"]):
+                raise ValueError(f"{file} must hold {len(fields['xyz'])} labels of 4 bytes each")
+            classes = np.fromfile(file, "<i4") & 0xFFFF
+            return np.where(classes > 0, classes, -1)
+    raise ValueError(
+        "it has no array called label, and training needs the class of each point: a field "
+        f"`label`, a LAS classification above 1, or a SemanticKITTI file {beside.name} beside it "
+        "or in ../labels"
+    )
 
 
 def _per_point(name: str, values: np.ndarray, count: int) -> np.ndarray:
@@ -35,15 +57,11 @@ def _per_point(name: str, values: np.ndarray, count: int) -> np.ndarray:
     return values.ravel().astype(np.float64)
 
 
-def load(path: Path) -> Sweep:
-    """Read an .npz. Raises OSError, or a ValueError that says what is wrong with it."""
-    arrays = _arrays(path)
-    if missing := [name for name in ("xyz", "label") if name not in arrays]:
-        raise ValueError(f"it has no array called {' or '.join(missing)}")
+def load(path: Path, columns: Sequence[str] | None = None) -> Sweep:
+    """Read any file that `scenes.read_points` does. A ValueError says what is wrong with it."""
+    arrays = _fields(path, columns)
     xyz = arrays["xyz"]
-    if xyz.ndim != 2 or xyz.shape[1] != 3 or xyz.dtype.kind not in "iuf":
-        raise ValueError(f"xyz is {xyz.dtype} {xyz.shape}, but must be numbers of shape [P, 3]")
-    label = _per_point("label", arrays["label"], len(xyz))
+    label = _per_point("label", _labels(path, arrays), len(xyz))
     if (label != np.round(label)).any():
         raise ValueError("label must hold whole numbers, negative for a point without a class")
     intensity = _per_point("intensity", arrays.get("intensity", np.zeros(len(xyz))), len(xyz))
@@ -55,7 +73,8 @@ def load(path: Path) -> Sweep:
         raise ValueError("it has no point with both a position and a label")
     known = arrays.get("class_names", np.array([])).ravel().astype(str)
     names = [str(known[c]) if c < len(known) and known[c] else f"class {c}" for c in classes]
-    if np.abs(middle := np.median(xyz, axis=0)).max() > 50:  # in a map's frame, not the sensor's
+    # A sweep in a map's frame is moved to the origin here, before float32 can round it.
+    if np.abs(middle := np.median(xyz, axis=0)).max() > 50:
         xyz = xyz - middle
     label = np.where(label >= 0, np.searchsorted(classes, label), -1).astype(np.int32)
     intensity /= np.abs(intensity).max() or 1

@@ -1,0 +1,54 @@
+"""The vertices of a PLY file, through trimesh.
+
+trimesh gets a copy that holds the vertices alone, since it refuses faces of mixed sizes.
+"""
+
+import codecs
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jax_ext.scenes._errors import BadScene, require
+from jax_ext.scenes._points_text import read_rows
+
+
+def read(path: Path) -> dict[str, np.ndarray]:
+    content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    end = re.search(rb"\nend_header[ \t]*\r?\n", content)
+    if not content.startswith(b"ply") or end is None:
+        raise BadScene("it is not a PLY file, or its header is cut short")
+    header, body = content[: end.start()].decode(errors="replace"), content[end.end() :]
+    form = re.search(r"^format\s+(ascii|binary_little_endian|binary_big_endian)\b", header, re.M)
+    _, *elements = re.split(r"^element\s+", header, flags=re.M)
+    vertices = re.match(r"vertex\s+(\d+)\s", elements[0]) if elements else None
+    if form is None or vertices is None:
+        raise BadScene("its header must state a format, and vertices as the first element")
+    count, alone = int(vertices[1]), len(elements) == 1
+    properties = [line.strip() for line in re.findall(r"^property\s.*", elements[0], re.M)]
+    if not properties or any(len(line.split()) != 3 for line in properties):
+        raise BadScene("each property of its vertices must be one number with a name")
+
+    is_text = form[1] == "ascii"
+    dtype = _load("binary_little_endian" if is_text else form[1], properties, 0, b"").dtype
+    if is_text:
+        lines = [line for line in body.splitlines() if line.strip()]
+        rows = read_rows(b"\n".join(lines if alone else lines[:count]), dtype, count)
+    else:
+        needed = count * dtype.itemsize
+        if len(body) < needed or (alone and body[needed:].strip(b"\0\r\n")):
+            raise BadScene(
+                f"its header's {count} points take {needed} bytes, but it has {len(body)}"
+            )
+        rows = _load(form[1], properties, count, body[:needed])
+    return {name: rows[name] for name in dtype.names or ()}
+
+
+def _load(form: str, properties: list[str], count: int, body: bytes) -> Any:
+    """Binary records. trimesh keeps an element that it does not know just as it was read."""
+    lines = ["ply", f"format {form} 1.0", f"element point {count}", *properties, "end_header\n"]
+    file = io.BytesIO("\n".join(lines).encode() + body)
+    loaded = require("trimesh.exchange.ply").load_ply(file, skip_materials=True)
+    return loaded["metadata"]["_ply_raw"]["point"]["data"]
