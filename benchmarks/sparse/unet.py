@@ -16,8 +16,10 @@ from flax import nnx
 
 from benchmarks.sparse import workloads
 from benchmarks.timing import Jax, Timing, wall_micros
-from jax_ext.examples.lidar._train import FEATURES
-from jax_ext.examples.lidar._unet import WIDTHS, UNet, build_maps
+from jax_ext.examples.lidar._train import FEATURES, MARGIN
+from jax_ext.examples.lidar._unet import WIDTHS, UNet
+from jax_ext.nnx import plan_capacities
+from jax_ext.sparse import SparseTensor
 
 CLASSES = 23
 
@@ -32,9 +34,6 @@ def _inputs(batch: int):
 
 def ours(batch: int) -> Jax:
     features, labels, coords, shape = _inputs(batch)
-    coarse = (coords >> [0, level, level, level] for level in range(1, len(WIDTHS)))
-    counts = (len(np.unique(np.ravel_multi_index(c.T, (batch, *shape)))) for c in coarse)
-    capacities = [int(1.2 * count) for count in counts]  # the example's margin
 
     @jax.jit
     def start():
@@ -42,14 +41,17 @@ def ours(batch: int) -> Jax:
         return nnx.split((model, nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param)))
 
     structure, state = start()
+    model, optimizer = nnx.merge(structure, state)
+    plan_capacities(model, [SparseTensor(features, coords, shape)], margin=MARGIN)
+    structure, state = nnx.split((model, optimizer))
     leaves, tree = jax.tree.flatten(state)
 
     def step(leaves, features, labels, coords):
         model, optimizer = nnx.merge(structure, jax.tree.unflatten(tree, leaves))
-        maps = build_maps(coords, shape, capacities)
+        x = SparseTensor(features, coords, shape)
 
         def loss_of(model):
-            logits = model(features, maps)
+            logits = model(x)
             return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, CLASSES)).mean()
 
         loss, gradients = nnx.value_and_grad(loss_of)(model)

@@ -1,9 +1,10 @@
-"""Flax NNX layers for sparse networks."""
+"""Flax NNX layers on the rows of a sparse network: convolution over a map, and batch norm."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.lax import PrecisionLike
@@ -16,11 +17,23 @@ from jax_ext._core.checks import Implementation, PerAxis
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
 
+def per_axis(op: str, name: str, value: Any, low: int, rank: int | None) -> Any:
+    """A static int for each of `rank` axes. While the rank is not known, one int stays as it is."""
+    if not isinstance(value, tuple | list) and np.ndim(value) == 0:
+        number = checks.static_int(op, name, value, low)
+        return number if rank is None else (number,) * rank
+    if len(value) not in ((2, 3, 4) if rank is None else (rank,)):
+        axes = rank or "2 to 4"
+        raise ValueError(f"{op}: {name} is {value!r}, but must be an int, or one for {axes} axes")
+    return tuple(checks.static_int(op, name, number, low) for number in value)
+
+
 class SparseConv(nnx.Module):
     """`sparse.conv` with learned weights. The map that it is called with sets the geometry.
 
-    As in `nnx.Conv`, the parameters are `kernel` `[kZ, kY, kX, in_features, out_features]` and
-    `bias`, and `dtype` is that of the computation, by default the widest of its operands.
+    As in `nnx.Conv`, the parameters are `bias` and `kernel`, which is
+    `[*kernel_size, in_features / feature_group_count, out_features]`, and `dtype` is that of the
+    computation, by default the widest of its operands. One int as `kernel_size` stands for three.
 
     >>> kernel_map = sparse.submanifold_map([[0, 0, 0, 0], [0, 0, 0, 1]], (1, 1, 2), 3)
     >>> SparseConv(4, 8, 3, rngs=nnx.Rngs(0))(jnp.ones((2, 4)), kernel_map).shape
@@ -34,6 +47,7 @@ class SparseConv(nnx.Module):
         kernel_size: PerAxis = 3,
         *,
         use_bias: bool = True,
+        feature_group_count: int = 1,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         precision: PrecisionLike = None,
@@ -42,13 +56,21 @@ class SparseConv(nnx.Module):
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ):
-        op = "SparseConv"
+        op = type(self).__name__
         checks.implementation(op, implementation)
         self.in_features = checks.static_int(op, "in_features", in_features, 1)
         self.out_features = checks.static_int(op, "out_features", out_features, 1)
-        self.kernel_size = checks.triple(op, "kernel_size", kernel_size, 1)
+        size = per_axis(op, "kernel_size", kernel_size, 1, None)
+        self.kernel_size: tuple[int, ...] = size if isinstance(size, tuple) else (size,) * 3
+        groups = checks.static_int(op, "feature_group_count", feature_group_count, 1)
+        if self.in_features % groups or self.out_features % groups:
+            raise ValueError(
+                f"{op}: feature_group_count is {groups}, but must divide in_features, "
+                f"{in_features}, and out_features, {out_features}"
+            )
+        self.feature_group_count = groups
         self.dtype, self.precision, self.implementation = dtype, precision, implementation
-        shape = (*self.kernel_size, in_features, out_features)
+        shape = (*self.kernel_size, in_features // groups, out_features)
         self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
         self.bias: nnx.Param | None = nnx.data(
             nnx.Param(bias_init(rngs.params(), shape[-1:], param_dtype)) if use_bias else None
@@ -62,13 +84,14 @@ class SparseConv(nnx.Module):
             cast(self.kernel[...]),
             kernel_map,
             bias=None if self.bias is None else cast(self.bias[...]),
+            feature_group_count=self.feature_group_count,
             precision=self.precision,
             implementation=self.implementation,
         )
 
 
 class SparseBatchNorm(nnx.BatchNorm):
-    """`nnx.BatchNorm`, with the same options, over the valid rows of `[N, C]`.
+    """`nnx.BatchNorm`, with the same options, over the valid rows of a tensor or of `[N, C]`.
 
     Padding is left out of the statistics, even where it holds NaN, and comes out as 0. A batch with
     no valid row leaves the running averages as they were. Statistics are in at least float32.
@@ -81,12 +104,18 @@ class SparseBatchNorm(nnx.BatchNorm):
     @_jax.standard_promotion()
     def __call__(  # type: ignore[override]
         self,
-        features: ArrayLike,
-        valid: ArrayLike | sparse.KernelMap,
+        features: ArrayLike | sparse.SparseTensor,
+        valid: ArrayLike | sparse.KernelMap | None = None,
         *,
         use_running_average: bool | None = None,
-    ) -> Array:
-        """`valid` is bool `[N]`, or the map whose output `features` is."""
+    ) -> Any:
+        """A tensor gives another. For an array, `valid` is bool `[N]` or the map that made it."""
+        if isinstance(tensor := features, sparse.SparseTensor):
+            if valid is not None:
+                raise TypeError("SparseBatchNorm: a SparseTensor has its own valid; pass it alone")
+            rows = tensor.features, tensor.valid
+            mode = dict(use_running_average=use_running_average)
+            return tensor._with_features(SparseBatchNorm.__call__(self, *rows, **mode))
         features, valid = self._checked(features, valid)
         scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
         dtype = self.dtype or jnp.result_type(

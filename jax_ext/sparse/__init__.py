@@ -1,22 +1,33 @@
-"""Sparse 3D convolution: kernel maps, convolution, pooling, and ways in and out of sparse form."""
+"""Sparse convolution: tensors, kernel maps, convolution, pooling, and ways in and out."""
 
-from jax_ext.sparse._conv import conv, weight_from_spconv
+from jax_ext.sparse._conv import conv
 from jax_ext.sparse._dense import from_dense, to_dense
 from jax_ext.sparse._maps import KernelMap, conv_map, submanifold_map, transposed_map
 from jax_ext.sparse._pool import avg_pool, max_pool
+from jax_ext.sparse._rows import prune, union
+from jax_ext.sparse._sample import interpolate, lookup
+from jax_ext.sparse._tensor import SparseTensor, concatenate
 from jax_ext.sparse._voxelize import Voxels, voxelize
+from jax_ext.sparse._weights import weight_from_minkowski, weight_from_spconv
 
 __all__ = [
     "KernelMap",
+    "SparseTensor",
     "Voxels",
     "avg_pool",
+    "concatenate",
     "conv",
     "conv_map",
     "from_dense",
+    "interpolate",
+    "lookup",
     "max_pool",
+    "prune",
     "submanifold_map",
     "to_dense",
     "transposed_map",
+    "union",
     "voxelize",
+    "weight_from_minkowski",
     "weight_from_spconv",
 ]

@@ -17,9 +17,9 @@ find = Kernel(
 )
 
 
-def _outputs_shapes(capacity: int, **_: Any) -> Shapes:
+def _outputs_shapes(coords: Any, capacity: int, **_: Any) -> Shapes:
     return {
-        "out_coords": ((capacity, 4), jnp.int32),
+        "out_coords": ((capacity, coords.shape[1]), jnp.int32),
         "valid": ((capacity,), jnp.bool_),
         "dropped": ((), jnp.int32),
     }

@@ -1,5 +1,6 @@
 """Kernel maps in jnp: sorts and binary searches on whole coords, so that no key needs 64 bits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,13 +9,13 @@ import numpy as np
 from jax import Array
 
 from jax_ext._core import sharding
-from jax_ext._core.checks import INT32_MAX, Triple
+from jax_ext._core.checks import INT32_MAX
 from jax_ext._core.kernel import Arrays
-from jax_ext.sparse._geometry import Geometry
+from jax_ext.sparse._geometry import Geometry, Ints
 from jax_ext.sparse._route import Route, route_operands
 
 
-def inside(coords: Array, shape: Triple, batch_size: int = INT32_MAX) -> Array:
+def inside(coords: Array, shape: Ints, batch_size: int = INT32_MAX) -> Array:
     """Which rows name a cell of the grid. A batch too large for int32 arrives as INT32_MAX."""
     return ((coords >= 0) & (coords < np.array([batch_size, *shape], np.int32))).all(-1)
 
@@ -33,7 +34,7 @@ def _precedes(a: Array, b: Array) -> Array:
     return less
 
 
-def find(coords: Array, queries: Array, shape: Triple) -> Arrays:
+def find(coords: Array, queries: Array, shape: Ints) -> Arrays:
     count = len(coords)
     if count == 0:
         return {"rows": jnp.full(queries.shape[:-1], -1, jnp.int32)}
@@ -72,9 +73,10 @@ def _along_axis(at: Array, geometry: Geometry, axis: int) -> tuple[Array, Array]
     return jnp.broadcast_to(taps, out.shape).astype(jnp.int32), out
 
 
-def _targets(coords: Array, real: Array, geometry: Geometry) -> tuple[Array, Array]:
-    """For each row, taps [N, reach] and the cells [N, reach, 4] they lead to, inside or not."""
-    picks = np.indices([geometry.reach(axis) for axis in range(3)]).reshape(3, -1)
+def targets(coords: Array, real: Array, geometry: Geometry) -> tuple[Array, Array]:
+    """For each row, taps [N, reach] and the cells [N, reach, 1 + rank] they lead to, if inside."""
+    rank = len(geometry.shape)
+    picks = np.indices([geometry.reach(axis) for axis in range(rank)]).reshape(rank, -1)
     taps: Any = 0
     columns = [jnp.where(real, coords[:, 0], -1)[:, None]]
     for axis, pick in enumerate(picks):
@@ -86,7 +88,7 @@ def _targets(coords: Array, real: Array, geometry: Geometry) -> tuple[Array, Arr
 
 def outputs(coords: Array, capacity: int, **attrs: Any) -> Arrays:
     geometry = Geometry(**attrs)
-    cells = _targets(coords, inside(coords, geometry.shape), geometry)[1].reshape(-1, 4)
+    cells = targets(coords, inside(coords, geometry.shape), geometry)[1].reshape(-1, 4)
     (cells,) = _sort(cells, inside(cells, geometry.out_shape))
     previous = jnp.pad(cells, [(1, 0), (0, 0)], constant_values=-1)[:-1]
     new = (cells != previous).any(1) & (cells[:, 0] < INT32_MAX)
@@ -105,16 +107,21 @@ def _route(shape: tuple[int, int], taps: Array, places: Array, sources: Array) -
     return Route.in_row_order(table)
 
 
-def link(coords: Array, out_coords: Array | None = None, **attrs: Any) -> Arrays:
+def link(
+    coords: Array,
+    out_coords: Array | None = None,
+    search: Callable[[Array, Array, Ints], Array] = lambda *arguments: find(*arguments)["rows"],
+    **attrs: Any,
+) -> Arrays:
     geometry, rows = Geometry(**attrs), jnp.arange(len(coords), dtype=jnp.int32)
     real = inside(coords, geometry.shape)
-    taps, cells = _targets(coords, real, geometry)
-    outs = find(coords if out_coords is None else out_coords, cells, geometry.out_shape)["rows"]
+    taps, cells = targets(coords, real, geometry)
+    outs = search(coords if out_coords is None else out_coords, cells, geometry.out_shape)
     if out_coords is None:
         valid = outs[:, geometry.taps // 2] == rows
         route = Route.in_row_order(jnp.where(valid[:, None], outs, -1).T[::-1])
     else:
-        valid = find(coords, coords, geometry.shape)["rows"] == rows
+        valid = search(coords, coords, geometry.shape) == rows
         ins = jnp.where(valid, rows, -1)[:, None]
         route = _route((geometry.taps, len(out_coords)), taps, outs, ins)
     duplicates = (real & ~valid).sum(dtype=jnp.int32)

@@ -1,18 +1,21 @@
 """Sparse convolution over a kernel map."""
 
+import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
 from jax.typing import ArrayLike
 
 from jax_ext._core import _jax, checks
-from jax_ext._core.checks import Implementation, PerAxis
+from jax_ext._core.checks import Implementation
 from jax_ext._core.operation import operation
-from jax_ext.sparse._gemm import gather_gemm
+from jax_ext.sparse._gemm import depthwise, gather_gemm
 from jax_ext.sparse._maps import KernelMap, check_map
+from jax_ext.sparse._tensor import SparseTensor, over_map
 
 # Dot algorithms that keep more digits than TF32 does.
 _FINER_THAN_TF32 = ("F32_F32_F32", "F64_F64_F64", "_X3", "_X6", "_X9")
@@ -36,16 +39,36 @@ def _is_exact(precision: Any) -> bool:
         ) from None
 
 
+def _convolve(features: Array, matrices: Array, groups: int, routes: Any, **options: Any) -> Array:
+    """`[N, Cin]` and `[taps, Cin / groups, Cout]` to `[M, Cout]`."""
+    (rows, channels), (taps, width, outputs) = features.shape, matrices.shape
+    dense = lambda x, w: gather_gemm(dict(features=x, weight=w, **routes), **options)["out"]
+    if groups == 1:
+        return dense(features, matrices)
+    if width == 1:
+        operands = dict(
+            features=jnp.repeat(features, outputs // channels, 1), weight=matrices[:, 0]
+        )
+        return depthwise(operands | routes, implementation=options["implementation"])["out"]
+    # The groups are a batch, not the blocks of one matrix, whose zeros would spread a NaN.
+    parts = features.reshape(rows, groups, width)
+    out = jax.vmap(dense, (1, 2), 1)(
+        parts, matrices.reshape(taps, width, groups, outputs // groups)
+    )
+    return out.reshape(len(out), outputs)
+
+
 @operation("features", "weight", "kernel_map", "bias")
 def conv(
-    features: ArrayLike,
+    features: ArrayLike | SparseTensor,
     weight: ArrayLike,
     kernel_map: KernelMap,
     *,
     bias: ArrayLike | None = None,
+    feature_group_count: int = 1,
     precision: PrecisionLike = None,
     implementation: Implementation = None,
-) -> Array:
+) -> Any:
     """Convolve `features` `[N, Cin]` with `weight` `[kZ, kY, kX, Cin, Cout]`, giving `[M, Cout]`.
 
     Each valid row equals `lax.conv_general_dilated` on the dense grid, plus `bias` `[Cout]`.
@@ -53,25 +76,45 @@ def conv(
     On a GPU, float32 is multiplied as TF32 unless `precision`, or else
     `jax.default_matmul_precision`, is "highest". Derivatives of any order work, in both modes.
 
+    Args:
+      features: an array, or a `SparseTensor`, which gives another.
+      weight: has a kernel axis for each axis of the grid, then `[Cin / groups, Cout]`.
+      kernel_map: built for the rows of `features`.
+      feature_group_count: the groups, each of which takes a run of input channels to a run of
+        output channels. With `Cin` of them the convolution is depthwise.
+
     >>> from jax_ext.sparse import submanifold_map
     >>> kernel_map = submanifold_map([[0, 0, 0, 0], [0, 0, 0, 1], [0, 0, 0, 3]], (1, 1, 4), 3)
     >>> conv(jnp.array([[1.0], [10.0], [100.0]]), jnp.ones((3, 3, 3, 1, 1)), kernel_map).tolist()
     [[11.0], [11.0], [100.0]]
     """
     checks.implementation("conv", implementation)
+    if isinstance(features, SparseTensor):
+        options: dict[str, Any] = dict(
+            bias=bias, precision=precision, implementation=implementation
+        )
+        run = functools.partial(conv, feature_group_count=feature_group_count, **options)
+        return over_map("conv", features, kernel_map, lambda rows: run(rows, weight, kernel_map))
     given = dict(features=features, weight=weight) | ({} if bias is None else dict(bias=bias))
     features, weight, *biases = checks.floats("conv", **given)
     check_map("conv", kernel_map, features)
     size, channels = kernel_map.kernel_size, features.shape[1]
+    groups = checks.static_int("conv", "feature_group_count", feature_group_count, 1)
     why = f"for a map of kernel_size {size} and features of {channels} channels"
-    checks.shape("conv", "weight", weight, [*size, channels, "Cout"], why)
+    why += f" in {groups} groups" * (groups > 1)
+    checks.shape("conv", "weight", weight, [*size, channels // groups, "Cout"], why)
+    if channels % groups or weight.shape[-1] % groups:
+        raise ValueError(
+            f"conv: feature_group_count is {groups}, but must divide the {channels} channels of "
+            f"features and the {weight.shape[-1]} of the result"
+        )
     exact = _is_exact(precision)
 
-    matrices = weight.reshape(math.prod(size), *weight.shape[3:])
+    matrices = weight.reshape(math.prod(size), *weight.shape[-2:])
     if kernel_map._mirrored:
         matrices = jnp.flip(matrices, 0)
-    operands = dict(features=features, weight=matrices, **kernel_map._operands())
-    out = gather_gemm(operands, exact=exact, implementation=implementation)["out"]
+    routes = kernel_map._operands()
+    out = _convolve(features, matrices, groups, routes, exact=exact, implementation=implementation)
     if not biases:
         return out
     checks.shape("conv", "bias", biases[0], out.shape[1:], "to match weight")
@@ -79,21 +122,3 @@ def conv(
     wide = checks.accumulator(out.dtype)
     biased = out.astype(wide) + biases[0].astype(wide)[None]
     return jnp.where(kernel_map.valid[:, None], biased, 0).astype(out.dtype)
-
-
-@operation("weight")
-def weight_from_spconv(weight: ArrayLike, *, stride: PerAxis = 1) -> Array:
-    """An spconv 2 weight `[Cout, kZ, kY, kX, Cin]` as `[kZ, kY, kX, Cin, Cout]`.
-
-    Give the layer's `stride`: spconv reads the weight of a 1 x 1 x 1 layer of stride 1 reshaped
-    rather than transposed, and so does this.
-
-    >>> weight_from_spconv(jnp.zeros((32, 3, 3, 3, 16))).shape
-    (3, 3, 3, 16, 32)
-    """
-    op = "weight_from_spconv"
-    weight = checks.array(op, "weight", weight)
-    checks.shape(op, "weight", weight, ["Cout", "kZ", "kY", "kX", "Cin"])
-    if checks.triple(op, "stride", stride, 1) == weight.shape[1:4] == (1, 1, 1):
-        return weight.reshape(1, 1, 1, weight.shape[4], weight.shape[0])
-    return jnp.moveaxis(weight, 0, -1)

@@ -1,6 +1,7 @@
 """Between rows with coords and a dense grid."""
 
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,10 +9,10 @@ from jax.typing import ArrayLike
 
 from jax_ext import scatter
 from jax_ext._core import checks, faults
-from jax_ext._core.checks import Implementation, OnOverflow, Triple
+from jax_ext._core.checks import Implementation, OnOverflow
 from jax_ext._core.operation import operation
 from jax_ext.sparse._cells_reference import inside
-from jax_ext.sparse._geometry import coordinates, grid_shape
+from jax_ext.sparse._geometry import AXES, coordinates, grid_shape
 from jax_ext.sparse._maps import report_duplicates
 
 
@@ -23,17 +24,25 @@ def _cell_count(op: str, sizes: tuple[int, ...]) -> int:
     return count
 
 
+def compact(keep: Array, capacity: int, implementation: Implementation) -> tuple[Array, Array]:
+    """The first `capacity` indices where `keep` is true, then negative ones, and how many more."""
+    places = jnp.where(keep, jnp.cumsum(keep, dtype=jnp.int32) - 1, -1)
+    every = jnp.arange(len(keep), dtype=jnp.int32)
+    indices = scatter.segment_max(every, places, capacity, implementation=implementation)
+    return indices, jnp.maximum(keep.sum(dtype=jnp.int32) - capacity, 0)
+
+
 @operation("features", "coords")
 def to_dense(
     features: ArrayLike,
     coords: ArrayLike,
-    shape: Triple,
+    shape: Sequence[int],
     batch_size: int,
     *,
     on_overflow: OnOverflow = "warn",
     implementation: Implementation = None,
 ) -> Array:
-    """Rows `[N, C]` at their `coords` `[N, 4]` in a grid `[B, Z, Y, X, C]` of zeros.
+    """Rows `[N, C]` at their `coords` `[N, 1 + rank]` in a grid `[B, *shape, C]` of zeros.
 
     Padding rows are left out. So are rows that repeat a cell, and those of a batch past
     `batch_size`; `on_overflow="warn"` reports both outside `jit` and under `checkify`.
@@ -43,14 +52,16 @@ def to_dense(
     """
     op = "to_dense"
     checks.implementation(op, implementation)
-    features, coords = checks.array(op, "features", features), coordinates(op, coords)
-    checks.shape(op, "features", features, [len(coords), "C"], "to match coords")
     grid, batch_size = grid_shape(op, shape), checks.static_int(op, "batch_size", batch_size)
+    features, coords = checks.array(op, "features", features), coordinates(op, coords, grid)
+    checks.shape(op, "features", features, [len(coords), "C"], "to match coords")
     count = _cell_count(op, (batch_size, *grid))
 
     real = inside(coords, grid, batch_size)
-    b, z, y, x = coords.T
-    cells = jnp.where(real, ((b * grid[0] + z) * grid[1] + y) * grid[2] + x, -1)
+    cells = coords[:, 0]
+    for axis, size in enumerate(grid, 1):
+        cells = cells * size + coords[:, axis]
+    cells = jnp.where(real, cells, -1)
     rows = jnp.arange(len(coords), dtype=jnp.int32)
     owners = scatter.segment_min(rows, cells, count, implementation=implementation)
     report_duplicates(op, real.sum() - (owners < len(coords)).sum(), on_overflow)
@@ -68,11 +79,11 @@ def from_dense(
     on_overflow: OnOverflow = "warn",
     implementation: Implementation = None,
 ) -> tuple[Array, Array, Array]:
-    """The cells of `dense` `[B, Z, Y, X, C]` in which some channel is not 0.
+    """The cells of `dense` `[B, *shape, C]`, of rank 2 to 4, in which some channel is not 0.
 
-    Returns `features` `[capacity, C]`, `coords` `[capacity, 4]` in ascending order with padding
-    (-1) last, and `dropped`, the count of cells that did not fit. `on_overflow="warn"` reports
-    those outside `jit` and under `checkify`.
+    Returns `features` `[capacity, C]`, `coords` `[capacity, 1 + rank]` in ascending order with
+    padding (-1) last, and `dropped`, the count of cells that did not fit. `on_overflow="warn"`
+    reports those outside `jit` and under `checkify`.
 
     >>> features, coords, _ = from_dense(jnp.array([0.0, 5.0]).reshape(1, 1, 1, 2, 1), capacity=2)
     >>> features.tolist(), coords.tolist()
@@ -81,15 +92,12 @@ def from_dense(
     op = "from_dense"
     checks.implementation(op, implementation)
     dense, capacity = checks.array(op, "dense", dense), checks.static_int(op, "capacity", capacity)
-    checks.shape(op, "dense", dense, ["B", "Z", "Y", "X", "C"])
-    flat = dense.reshape(_cell_count(op, dense.shape[:4]), dense.shape[4])
+    if dense.ndim - 2 not in AXES:
+        checks.shape(op, "dense", dense, ["B", "Z", "Y", "X", "C"], "or have one axis more or less")
+    flat = dense.reshape(_cell_count(op, dense.shape[:-1]), dense.shape[-1])
 
-    active = (flat != 0).any(1)
-    rows = jnp.where(active, jnp.cumsum(active, dtype=jnp.int32) - 1, -1)
-    every = jnp.arange(len(flat), dtype=jnp.int32)
-    cells = scatter.segment_max(every, rows, capacity, implementation=implementation)
-    dropped = jnp.maximum(active.sum(dtype=jnp.int32) - capacity, 0)
+    cells, dropped = compact((flat != 0).any(1), capacity, implementation)
     faults.overflow(op, "active cells", dropped, capacity, on_overflow)
-    coords = jnp.stack(jnp.unravel_index(cells, [max(n, 1) for n in dense.shape[:4]]), 1)
+    coords = jnp.stack(jnp.unravel_index(cells, [max(n, 1) for n in dense.shape[:-1]]), 1)
     coords = jnp.where(cells[:, None] >= 0, coords, -1).astype(jnp.int32)
     return scatter.gather(flat, cells, implementation=implementation), coords, dropped

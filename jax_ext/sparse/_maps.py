@@ -1,18 +1,22 @@
 """Kernel maps: which input row feeds which output row through each tap of a convolution."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext._core import checks, faults
-from jax_ext._core.checks import Implementation, OnOverflow, PerAxis, Triple
+from jax_ext._core.checks import Implementation, OnOverflow, PerAxis
 from jax_ext._core.containers import STATIC, container
+from jax_ext._core.kernel import Arrays
 from jax_ext._core.operation import operation
-from jax_ext.sparse import _cells, _geometry
-from jax_ext.sparse._geometry import Geometry
+from jax_ext.sparse import _geometry, _ranks
+from jax_ext.sparse._cells_reference import inside
+from jax_ext.sparse._geometry import Geometry, Ints
 from jax_ext.sparse._route import BACK, Route, route_operands
 
 
@@ -24,7 +28,7 @@ class _Input:
     coords: Array
     valid: Array
     route: Route
-    shape: Triple = dataclasses.field(metadata=STATIC)
+    shape: Ints = dataclasses.field(metadata=STATIC)
 
 
 @container
@@ -33,12 +37,12 @@ class KernelMap:
     """The links of one sparse convolution, for any number of layers to share. A pytree.
 
     Attributes:
-      coords: int32 `[M, 4]`, the output's rows.
+      coords: int32 `[M, 1 + rank]`, the output's rows.
       valid: bool `[M]`, false for padding.
-      shape: the output's grid, `(Z, Y, X)`; static.
+      shape: the output's grid, such as `(Z, Y, X)`; static.
       dropped: how many output rows did not fit the capacity.
       duplicates: how many input rows repeated a cell, and became padding.
-      kernel_size: three ints; static.
+      kernel_size: an int for each axis; static.
     """
 
     coords: Array
@@ -47,8 +51,8 @@ class KernelMap:
     duplicates: Array
     _route: Route = dataclasses.field(repr=False)
     _input: _Input | None = dataclasses.field(repr=False)  # None for a submanifold map
-    shape: Triple = dataclasses.field(metadata=STATIC)
-    kernel_size: Triple = dataclasses.field(metadata=STATIC)
+    shape: Ints = dataclasses.field(metadata=STATIC)
+    kernel_size: Ints = dataclasses.field(metadata=STATIC)
     _mirrored: bool = dataclasses.field(
         metadata=STATIC
     )  # the route lists the taps from last to first
@@ -96,21 +100,35 @@ def _build(
     capacity: int | None,
     on_overflow: OnOverflow,
     implementation: Implementation,
+    expand: bool = True,
 ) -> KernelMap:
     """A map onto `capacity` new rows, or onto the same rows if that is None."""
     checks.implementation(op, implementation)
-    coords = _geometry.coordinates(op, coords)
-    options: dict[str, Any] = dict(geometry._asdict(), implementation=implementation)
-    new = {}
-    if capacity is not None:
-        new = _cells.outputs(dict(coords=coords), capacity=capacity, **options)
-        faults.overflow(op, "output rows", new["dropped"], capacity, on_overflow)
-    ends = dict(coords=coords, out_coords=new.get("out_coords"))
-    links = _cells.link(ends, **options)
+    coords = _geometry.coordinates(op, coords, geometry.shape)
+    if capacity is None:
+        return link(op, coords, {}, geometry, on_overflow, implementation)
+    if expand:
+        new = _ranks.outputs(coords, geometry, capacity, implementation)
+    else:
+        geometry = geometry.without_expansion()
+        cells = coords // np.array([1, *geometry.stride], np.int32)
+        cells = jnp.where(inside(coords, geometry.shape)[:, None], cells, -1)
+        new = _ranks.distinct(cells, geometry.out_shape, capacity, implementation)
+    faults.overflow(op, "output rows", new["dropped"], capacity, on_overflow)
+    return link(op, coords, new, geometry, on_overflow, implementation)
+
+
+def link(
+    op: str,
+    coords: Array,
+    new: Arrays,
+    geometry: Geometry,
+    on_overflow: OnOverflow,
+    implementation: Implementation,
+) -> KernelMap:
+    """A map onto the distinct rows in `new`: `out_coords`, `valid` and `dropped`, or nothing."""
+    links = _ranks.link(coords, new.get("out_coords"), geometry, implementation)
     report_duplicates(op, links["duplicates"], on_overflow)
-    if new:
-        onward = {name: links[name] for name in ("valid", "table", "order")}
-        links |= _cells.link_back(ends | onward, **options)
     back = Route.named(links, BACK)
     return KernelMap(
         coords=new.get("out_coords", coords),
@@ -128,7 +146,7 @@ def _build(
 @operation("coords")
 def submanifold_map(
     coords: ArrayLike,
-    shape: Triple,
+    shape: Sequence[int],
     kernel_size: PerAxis,
     *,
     dilation: PerAxis = 1,
@@ -138,11 +156,11 @@ def submanifold_map(
     """The map of a centred convolution whose outputs are its inputs: rows stay as they are.
 
     Args:
-      coords: integers `[N, 4]` as `(batch, z, y, x)`, in any order. A row that is negative or
-        outside `shape` is padding, and so is one that repeats an earlier row.
-      shape: the grid, `(Z, Y, X)`.
-      kernel_size: an odd int, or three.
-      dilation: an int or three.
+      coords: integers `[N, 1 + rank]`, such as `(batch, z, y, x)`, in any order. A row that is
+        negative or outside `shape` is padding, and so is one that repeats an earlier row.
+      shape: the grid; two to four ints, such as `(Z, Y, X)`.
+      kernel_size: an odd int, or one for each axis.
+      dilation: an int, or one for each axis.
       on_overflow: "warn" reports repeated rows outside `jit` and under `checkify`.
 
     >>> submanifold_map([[0, 0, 0, 0], [0, 0, 0, 1], [-1, -1, -1, -1]], (1, 1, 2), 3).valid.tolist()
@@ -156,12 +174,13 @@ def submanifold_map(
 @operation("coords")
 def conv_map(
     coords: ArrayLike,
-    shape: Triple,
+    shape: Sequence[int],
     kernel_size: PerAxis,
     *,
     stride: PerAxis = 1,
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
+    expand: bool = True,
     capacity: int,
     on_overflow: OnOverflow = "warn",
     implementation: Implementation = None,
@@ -173,6 +192,9 @@ def conv_map(
     that do not fit are counted in `dropped`, which `on_overflow="warn"` reports outside `jit` and
     under `checkify`. Other arguments are as for `submanifold_map`, with kernels of any size.
 
+    With `expand=False` the rows are only the cells `coords // stride`, whatever the kernel reaches,
+    on a grid of `ceil(shape / stride)`. That is how MinkowskiEngine's layers stride.
+
     >>> coords = [[0, 0, 0, 5], [0, 0, 0, 0], [0, 1, 1, 1]]
     >>> down = conv_map(coords, (2, 2, 6), 2, stride=2, capacity=3)
     >>> down.coords.tolist(), down.shape
@@ -181,13 +203,14 @@ def conv_map(
     op = "conv_map"
     geometry = _geometry.strided(op, shape, kernel_size, stride, padding, dilation)
     capacity = checks.static_int(op, "capacity", capacity)
-    return _build(op, coords, geometry, capacity, on_overflow, implementation)
+    expand = checks.static_bool(op, "expand", expand)
+    return _build(op, coords, geometry, capacity, on_overflow, implementation, expand)
 
 
 @operation("coords")
 def transposed_map(
     coords: ArrayLike,
-    shape: Triple,
+    shape: Sequence[int],
     kernel_size: PerAxis,
     *,
     stride: PerAxis = 1,
@@ -209,7 +232,8 @@ def transposed_map(
     ([[0, 0, 0, 2], [0, 0, 0, 3]], (1, 1, 4))
     """
     op = "transposed_map"
-    extra = checks.triple(op, "output_padding", output_padding, 0)
+    shape = _geometry.grid_shape(op, shape)
+    extra = _geometry.per_axis(op, "output_padding", output_padding, 0, len(shape))
     geometry = _geometry.strided(op, shape, kernel_size, stride, padding, dilation, extra)
     capacity = checks.static_int(op, "capacity", capacity)
     return _build(op, coords, geometry, capacity, on_overflow, implementation)

@@ -15,6 +15,7 @@ from jax_ext._core.operation import operation
 from jax_ext._core.segments import for_sums, read_rows
 from jax_ext.sparse._maps import KernelMap, check_map
 from jax_ext.sparse._route import BACK_OPERANDS, to_row_order
+from jax_ext.sparse._tensor import SparseTensor, over_map
 
 
 def _shapes(features: Any, order: Any, reduce: str, **_: Any) -> Shapes:
@@ -64,8 +65,11 @@ _pool = Differentiable(
 
 def _run(
     op: str, reduce: str, features: Any, kernel_map: KernelMap, implementation: Implementation
-) -> Array:
+) -> Any:
     checks.implementation(op, implementation)
+    if isinstance(features, SparseTensor):
+        pool = lambda rows: _run(op, reduce, rows, kernel_map, implementation)
+        return over_map(op, features, kernel_map, pool)
     (features,) = checks.floats(op, features=features)
     check_map(op, kernel_map, features)
     operands = dict(features=features, **kernel_map._operands())
@@ -74,11 +78,15 @@ def _run(
 
 @operation("features", "kernel_map")
 def max_pool(
-    features: ArrayLike, kernel_map: KernelMap, *, implementation: Implementation = None
-) -> Array:
+    features: ArrayLike | SparseTensor,
+    kernel_map: KernelMap,
+    *,
+    implementation: Implementation = None,
+) -> Any:
     """The largest of each output's active inputs: `[N, C] -> [M, C]`. A row with none is 0.
 
     NaN wins. Among equal inputs the gradient goes to the first row, the same way on every run.
+    A `SparseTensor` gives another.
 
     >>> from jax_ext.sparse import conv_map
     >>> down = conv_map([[0, 0, 0, 0], [0, 1, 1, 1]], (2, 2, 2), 2, stride=2, capacity=2)
@@ -90,11 +98,15 @@ def max_pool(
 
 @operation("features", "kernel_map")
 def avg_pool(
-    features: ArrayLike, kernel_map: KernelMap, *, implementation: Implementation = None
-) -> Array:
+    features: ArrayLike | SparseTensor,
+    kernel_map: KernelMap,
+    *,
+    implementation: Implementation = None,
+) -> Any:
     """The mean of each output's active inputs: `[N, C] -> [M, C]`. A row with none is 0.
 
     Sums accumulate in at least float32, and have the same bits on every run.
+    A `SparseTensor` gives another.
 
     >>> from jax_ext.sparse import conv_map
     >>> down = conv_map([[0, 0, 0, 0], [0, 1, 1, 1]], (2, 2, 2), 2, stride=2, capacity=2)

@@ -27,7 +27,7 @@ class Route(NamedTuple):
     @classmethod
     def named(cls, arrays: dict[str, Any], prefix: str = "") -> "Route | None":
         """The route among a kernel's operands or results, if it is there."""
-        present = prefix + "table" in arrays
+        present = arrays.get(prefix + "table") is not None
         return cls(*(arrays[prefix + name] for name in cls._fields)) if present else None
 
     @classmethod

@@ -1,18 +1,22 @@
 """From points to the distinct cells that hold them."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import scatter
-from jax_ext._core import checks, faults, grids
+from jax_ext._core import _jax, checks, faults, grids
 from jax_ext._core.checks import Implementation, OnOverflow
 from jax_ext._core.containers import container
+from jax_ext._core.kernel import Arrays, Kernel
 from jax_ext._core.operation import operation
-from jax_ext.sparse import _cells
-from jax_ext.sparse._geometry import Geometry, grid_shape
+from jax_ext.sparse import _ranks
+from jax_ext.sparse._geometry import AXES, grid_shape
 
 _OP = "voxelize"
 _REDUCTIONS = {"mean": scatter.segment_mean, "sum": scatter.segment_sum, "max": scatter.segment_max}
@@ -23,23 +27,26 @@ class Voxels(NamedTuple):
     """What `voxelize` returns. Rows ascend by their coords, with padding last."""
 
     features: Array  # [capacity, C]; 0 for padding
-    coords: Array  # int32 [capacity, 4] as (batch, z, y, x); -1 for padding
+    coords: Array  # int32 [capacity, 1 + rank], such as (batch, z, y, x); -1 for padding
     valid: Array  # bool [capacity]
     point_to_voxel: Array  # int32 [P]: each point's row, or -1 if it was left out
     dropped: Array  # the voxels that did not fit
 
 
-def _per_axis(name: str, value: Any, dtype: Any) -> Array:
+def _per_axis(name: str, value: Any, dtype: Any, rank: int) -> Array:
     vector = checks.array(_OP, name, value).astype(dtype)
     if vector.ndim:
-        checks.shape(_OP, name, vector, [3], "as (x, y, z), or one number")
-    return jnp.broadcast_to(vector, (1, 3))
+        checks.shape(
+            _OP, name, vector, [rank], f"as ({', '.join(AXES[rank][::-1])}), or one number"
+        )
+    return jnp.broadcast_to(vector, (1, rank))
 
 
 def _cells_of(points: Array, lower: Any, voxel_size: Any) -> Array:
     """int32 (z, y, x) of each point; -1 where that is negative, too large or NaN."""
-    dtype = checks.accumulator(points.dtype)
-    origin, size = _per_axis("lower", lower, dtype), _per_axis("voxel_size", voxel_size, dtype)
+    dtype, rank = checks.accumulator(points.dtype), points.shape[1]
+    origin = _per_axis("lower", lower, dtype, rank)
+    size = _per_axis("voxel_size", voxel_size, dtype, rank)
     cells = jnp.floor(grids.in_cells(points.astype(dtype) - origin, size))
     return jnp.where((cells >= 0) & (cells < 2.0**31), cells, -1).astype(jnp.int32)[:, ::-1]
 
@@ -48,7 +55,34 @@ def _on_host(
     points: Any = None, lower: Any = None, voxel_size: Any = 1, **_: Any
 ) -> dict[str, Any]:
     grids.require_positive(_OP, "voxel_size", voxel_size)
-    return grids.from_corner(points, lower)
+    if isinstance(points, jax.Array) or _jax.is_traced([points, lower]):
+        return {}
+    rank = np.shape(points)[-1] if np.ndim(points) == 2 else 3
+    if rank not in (2, 4) or np.shape(lower) not in ((), (rank,)):
+        return grids.from_corner(points, lower)
+    # `from_corner` takes rows of three, so each column goes as one axis of such rows.
+    triples = zip(np.transpose(points), np.broadcast_to(lower, rank), strict=True)
+    moved = [grids.from_corner(np.broadcast_to(x[:, None], (len(x), 3)), low) for x, low in triples]
+    if not all(moved):
+        return {}
+    return dict(points=np.stack([axis["points"][:, 0] for axis in moved], 1), lower=0.0)
+
+
+def _keep_first(rows: Array, limit: int) -> Arrays:
+    """`rows`, with -1 for each point that `limit` earlier points share a row with."""
+    ordered, points = jax.lax.sort_key_val(rows, jnp.arange(len(rows), dtype=jnp.int32))
+    earlier = jnp.pad(ordered, (min(limit, len(rows)), 0), constant_values=-1)[: len(rows)]
+    kept = jnp.where(ordered == earlier, -1, ordered)
+    return {"kept": jnp.zeros_like(rows).at[points].set(kept, unique_indices=True)}
+
+
+# XLA sorts as fast as a handler would. As a primitive, this is batched and sharded like one.
+_first_points = Kernel(
+    "sparse_first_points",
+    lambda rows, **_: {"kept": (rows.shape, rows.dtype)},
+    _keep_first,
+    has_handler=False,
+)
 
 
 @operation("points", "features", "lower", "voxel_size", "batch", on_host=_on_host)
@@ -58,10 +92,11 @@ def voxelize(
     *,
     lower: Any,
     voxel_size: Any,
-    shape: tuple[int, int, int],
+    shape: Sequence[int],
     capacity: int,
     batch: ArrayLike | None = None,
     reduce: Literal["mean", "sum", "max"] = "mean",
+    max_points: int | None = None,
     on_overflow: OnOverflow = "warn",
     deterministic: bool = False,
     implementation: Implementation = None,
@@ -77,10 +112,13 @@ def voxelize(
       features: floats `[P, C]`.
       lower: the grid's lowest corner, `(x, y, z)`.
       voxel_size: `(x, y, z)`, or one number.
-      shape: the grid, `(Z, Y, X)`.
+      shape: the grid, `(Z, Y, X)`. With `(Y, X)` or `(T, Z, Y, X)`, points, `lower` and
+        `voxel_size` are `(x, y)` or `(x, y, z, t)`.
       capacity: the rows to return. Voxels past it are counted in `dropped`.
       batch: integers `[P]`, each point's scan; 0 by default. A negative one leaves the point out.
       reduce: how the features of a voxel's points are merged.
+      max_points: merges only the first so many points of each voxel, as spconv's voxeliser does.
+        The others still have their voxel in `point_to_voxel`.
       on_overflow: "warn" reports dropped voxels outside `jit` and under `checkify`.
       deterministic: makes the kernels give the same bits on every run.
 
@@ -95,19 +133,20 @@ def voxelize(
     checks.one_of(_OP, "reduce", reduce, _REDUCTIONS)
     grid, capacity = grid_shape(_OP, shape), checks.static_int(_OP, "capacity", capacity)
     points, (features,) = checks.array(_OP, "points", points), checks.floats(_OP, features=features)
-    checks.shape(_OP, "points", points, ["P", 3])
+    checks.shape(_OP, "points", points, ["P", len(grid)])
     checks.shape(_OP, "features", features, [len(points), "C"], "to match points")
     cells = _cells_of(points, lower, voxel_size)
     scans = jnp.zeros_like(cells[:, 0]) if batch is None else checks.indices(_OP, "batch", batch)
     checks.shape(_OP, "batch", scans, [len(points)], "to match points")
 
     cells = jnp.concatenate([scans[:, None], cells], 1)
-    path: dict[str, Any] = dict(implementation=implementation)
-    new = _cells.outputs(
-        dict(coords=cells), capacity=capacity, **Geometry(grid, grid)._asdict(), **path
-    )
+    new = _ranks.distinct(cells, grid, capacity, implementation)
     faults.overflow(_OP, "voxels", new["dropped"], capacity, on_overflow)
-    rows = _cells.find(dict(coords=new["out_coords"], queries=cells), shape=grid, **path)["rows"]
-    merged = _REDUCTIONS[reduce](features, rows, capacity, deterministic=deterministic, **path)
+    rows = members = _ranks.find(new["out_coords"], cells, grid, implementation)
+    path: dict[str, Any] = dict(implementation=implementation)
+    if max_points is not None:
+        limit = checks.static_int(_OP, "max_points", max_points, 1)
+        members = _first_points(dict(rows=rows), limit=limit, **path)["kept"]
+    merged = _REDUCTIONS[reduce](features, members, capacity, deterministic=deterministic, **path)
     merged = jnp.where(new["valid"][:, None], merged, 0)
     return Voxels(merged, new["out_coords"], new["valid"], rows, new["dropped"])

@@ -9,9 +9,12 @@ from tests.sparse import oracles
 from tests.support import TOLERANCE, assert_close, precision_of
 
 
-def check_conv(layer, coords, inputs, outputs, dtype, precision=None, implementation="cuda"):
+def check_conv(
+    layer, coords, inputs, outputs, dtype, precision=None, implementation="cuda", groups=1
+):
     rng, expected = np.random.default_rng(0), layer.oracle(coords)
-    shapes = (len(coords), inputs), (*layer.kernel, inputs, outputs), (len(expected.valid), outputs)
+    weights = *layer.kernel, inputs // groups, outputs
+    shapes = (len(coords), inputs), weights, (len(expected.valid), outputs)
     features, weight, cotangent = (rng.normal(size=s).astype(jnp.dtype(dtype)) for s in shapes)
     features[~expected.in_valid] = cotangent[~expected.valid] = np.nan
 
@@ -19,14 +22,15 @@ def check_conv(layer, coords, inputs, outputs, dtype, precision=None, implementa
     def run(coords, features, weight, cotangent):
         kernel_map = layer.ours(coords, implementation)
         options = dict(precision=precision, implementation=implementation)
-        conv = lambda *x: sparse.conv(*x, kernel_map, **options)
+        conv = lambda *x: sparse.conv(*x, kernel_map, feature_group_count=groups, **options)
         out, pull = jax.vjp(conv, features, weight)
         return oracles.public(kernel_map), out, pull(cotangent)
 
     with precision_of(dtype):
         found = run(coords, features, weight, cotangent)
-    gradients = oracles.conv_gradients(features, weight, expected, cotangent)
-    wanted = oracles.public(expected), oracles.conv(features, weight, expected), gradients
+    gradients = oracles.conv_gradients(features, weight, expected, cotangent, groups)
+    out = oracles.conv(features, weight, expected, groups=groups)
+    wanted = oracles.public(expected), out, gradients
     assert_close(
         found, wanted, 1e-3 if (dtype, precision) == ("float32", None) else TOLERANCE[dtype]
     )

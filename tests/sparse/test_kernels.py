@@ -55,6 +55,23 @@ def test_conv(layer, inputs, outputs, dtype, precision):
     check_conv(layer, coords, inputs, outputs, dtype, precision)
 
 
+@pytest.mark.parametrize(
+    ("layer", "inputs", "outputs", "groups", "dtype"),
+    [
+        (SUBMANIFOLD, 64, 64, 64, "float16"),
+        (WIDE, 24, 24, 24, "bfloat16"),
+        (DOWN, 37, 37, 37, "float16"),
+        (OVERFLOW, 132, 132, 132, "float32"),
+        (UP, 3, 9, 3, "float32"),
+        (UP, 2, 2, 2, "float64"),
+        (DOWN, 48, 20, 2, "bfloat16"),
+    ],
+)
+def test_grouped_conv(layer, inputs, outputs, groups, dtype):
+    coords = oracles.random_coords(np.random.default_rng(1), 371, layer.shape)
+    check_conv(layer, coords, inputs, outputs, dtype, "highest", groups=groups)
+
+
 def test_keys_longer_than_64_bits():
     coords = np.random.default_rng(2).choice([0, 1, 2, 2**30, HUGE - 2, HUGE - 1, HUGE], (191, 4))
     check_conv(VAST, coords.astype(np.int32), 8, 8, "float16")
@@ -107,8 +124,8 @@ def test_pools(layer, channels):
         assert np.vdot(gradient, features) == pytest.approx(np.vdot(out, out), rel=1e-4)
 
 
-@pytest.mark.parametrize("precision", [None, "highest"])
-def test_a_corrupt_table_reads_nothing_outside(precision):
+@pytest.mark.parametrize(("precision", "groups"), [(None, 1), ("highest", 1), (None, 4)])
+def test_a_corrupt_table_reads_nothing_outside(precision, groups):
     coords = oracles.random_coords(np.random.default_rng(5), 70, SUBMANIFOLD.shape)
     kernel_map = SUBMANIFOLD.ours(coords, "cuda")
     route = kernel_map._route
@@ -118,9 +135,10 @@ def test_a_corrupt_table_reads_nothing_outside(precision):
     corrupt = dataclasses.replace(kernel_map, _route=route)
 
     def run(features, weight):
-        conv = lambda *x: sparse.conv(*x, corrupt, precision=precision, implementation="cuda")
+        options = dict(feature_group_count=groups, precision=precision, implementation="cuda")
+        conv = lambda *x: sparse.conv(*x, corrupt, **options)
         out, pull = jax.vjp(conv, features, weight)
         return out, *pull(features), sparse.max_pool(features, corrupt, implementation="cuda")
 
-    for result in jax.jit(run)(np.ones((70, 4), "f"), np.ones((3, 3, 3, 4, 4), "f")):
+    for result in jax.jit(run)(np.ones((70, 4), "f"), np.ones((3, 3, 3, 4 // groups, 4), "f")):
         assert not np.asarray(result).any()

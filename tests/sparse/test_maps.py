@@ -103,7 +103,9 @@ def test_a_kernel_that_fits_nowhere_leaves_an_empty_grid(implementation):
     ("options", "exception", "pattern"),
     [
         (dict(shape=4), ValueError, "shape is 4, but must be three ints"),
-        (dict(shape=(4, 4)), ValueError, r"shape is \(4, 4\)"),
+        (dict(shape=(4,)), ValueError, r"shape is \(4,\)"),
+        (dict(shape=(4, 4)), ValueError, r"coords has shape \(2, 4\).*\(batch, y, x\)"),
+        (dict(shape=(2**16, 2**15, 1, 1)), ValueError, "the first two of four axes"),
         (dict(shape=(1, 1, 2**31)), ValueError, "shape is 2147483648"),
         (dict(shape=(1, 1, 2**30), stride=4), ValueError, "the output's shape"),
         (dict(kernel_size=0), ValueError, "kernel_size is 0"),

@@ -81,8 +81,8 @@ def test_bad_arguments_are_named():
         norm(FEATURES, np.int32(VALID))
     with pytest.raises(ValueError, match=r"SparseBatchNorm: features has shape \(12, 2\)"):
         norm(FEATURES[:, :2], VALID)
-    with pytest.raises(ValueError, match=r"SparseConv: kernel_size is \(3, 3\)"):
-        SparseConv(3, 3, (3, 3), rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"SparseConv: kernel_size is \(3,\)"):
+        SparseConv(3, 3, (3,), rngs=nnx.Rngs(0))
 
 
 def test_layers_under_strict_promotion():

@@ -21,10 +21,12 @@ import jax_ext
 from jax_ext import scatter, sparse
 from jax_ext.examples.lidar import _sweep
 from jax_ext.examples.lidar._sweep import Sweep
-from jax_ext.examples.lidar._unet import WIDTHS, UNet, build_maps
+from jax_ext.examples.lidar._unet import WIDTHS, UNet
+from jax_ext.nnx import overflow, plan_capacities
 
 SECTORS = 20  # around the sensor; every fifth is held out
 ZOOM = 1.05  # the most that augmentation scales a sweep by
+MARGIN = 1.2  # of each capacity over the rows that were counted
 FEATURES = 5  # height, intensity and the place within the voxel
 
 # By the path that runs. Without kernels, a smaller job keeps the example quick.
@@ -36,24 +38,23 @@ DEFAULTS = {
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """A cube of voxels about the sensor, and the rows that each level of the network has."""
+    """A cube of voxels about the sensor, and the rows that its occupied ones get."""
 
     voxel_size: float
     cells: int
-    capacities: tuple[int, ...]
+    capacity: int
 
     @classmethod
     def around(cls, xyz: np.ndarray, voxel_size: float, levels: int) -> "Grid":
-        """It holds `xyz` turned any way. Each capacity is the count now, with a fifth to spare."""
+        """It holds `xyz` turned any way. The capacity is the count now, with a fifth to spare."""
         reach = ZOOM * np.linalg.norm(xyz.astype(np.float64), axis=1).max() / voxel_size
         cells = 2**levels * (min(int(reach), 2**29) // 2 ** (levels - 1) + 1)
-        sizes = (voxel_size * 2**level for level in range(levels))
-        counts = (len(np.unique(np.floor(xyz / size), axis=0)) for size in sizes)
-        return cls(voxel_size, cells, tuple(int(1.2 * count) + 64 for count in counts))
+        count = len(np.unique(np.floor(xyz / voxel_size), axis=0))
+        return cls(voxel_size, cells, int(MARGIN * count) + 64)
 
 
-def segment(model: UNet, grid: Grid, xyz: Array, intensity: Array) -> tuple[Array, Array]:
-    """Logits for each point, and the count of voxels that did not fit a capacity."""
+@functools.partial(jax.jit, static_argnums=0)
+def voxelize(grid: Grid, xyz: Array, intensity: Array) -> tuple[sparse.SparseTensor, sparse.Voxels]:
     offsets = xyz / grid.voxel_size % 1 - 0.5
     voxels = sparse.voxelize(
         xyz,
@@ -61,12 +62,31 @@ def segment(model: UNet, grid: Grid, xyz: Array, intensity: Array) -> tuple[Arra
         lower=-grid.cells / 2 * grid.voxel_size,
         voxel_size=grid.voxel_size,
         shape=(grid.cells,) * 3,
-        capacity=grid.capacities[0],
-        on_overflow="ignore",
+        capacity=grid.capacity,
     )
-    maps = build_maps(voxels.coords, (grid.cells,) * 3, grid.capacities[1:])
-    dropped = voxels.dropped + sum(step.dropped for step in maps[1])
-    return scatter.gather(model(voxels.features, maps), voxels.point_to_voxel), dropped
+    return sparse.SparseTensor(voxels.features, voxels.coords, (grid.cells,) * 3), voxels
+
+
+def segment(model: UNet, grid: Grid, xyz: Array, intensity: Array) -> tuple[Array, Array]:
+    """Logits for each point, and the count of voxels that did not fit the grid's capacity."""
+    x, voxels = voxelize(grid, xyz, intensity)
+    return scatter.gather(model(x), voxels.point_to_voxel), voxels.dropped
+
+
+def prepare(model: UNet, sweep: Sweep, voxel_size: float, matrices: Sequence[np.ndarray]) -> Grid:
+    """A grid for `sweep`. It also plans the model's capacities, on the sweep under each matrix."""
+    grid = Grid.around(sweep.xyz, voxel_size, len(model.levels) + 1)
+    samples = [voxelize(grid, sweep.xyz @ matrix, sweep.intensity)[0] for matrix in matrices]
+    plan_capacities(model, samples, margin=MARGIN)
+    return grid
+
+
+def report_losses(model: UNet, voxels: Array) -> None:
+    losses = [f"up to {voxels} voxels did not fit"] if voxels else []
+    for layer, (needed, capacity) in overflow(model).items():
+        losses.append(f"{layer} needed {needed} rows, and has {capacity}")
+    for loss in losses:
+        print(f"warning: {loss}", file=sys.stderr)
 
 
 def augmentation(rng: np.random.Generator) -> np.ndarray:
@@ -75,9 +95,10 @@ def augmentation(rng: np.random.Generator) -> np.ndarray:
     return (matrix * rng.uniform(1 / ZOOM, ZOOM)).astype(np.float32)
 
 
-def train(model: UNet, sweep: Sweep, voxel_size: float, steps: int, seed: int) -> int:
-    """Returns the most voxels that any step dropped. A step is one program, maps included."""
-    grid = Grid.around(sweep.xyz, voxel_size, len(model.levels) + 1)
+def train(model: UNet, sweep: Sweep, voxel_size: float, steps: int, seed: int) -> None:
+    """A step is one program, voxels and maps included."""
+    rng = np.random.default_rng(seed)
+    grid = prepare(model, sweep, voxel_size, [augmentation(rng) for _ in range(4)])
     schedule = optax.warmup_cosine_decay_schedule(1e-3, 1e-2, steps // 10, steps + 1)
     optimizer = nnx.Optimizer(model, optax.adamw(schedule, weight_decay=0.05), wrt=nnx.Param)
     structure, state = nnx.split((model, optimizer))
@@ -96,21 +117,22 @@ def train(model: UNet, sweep: Sweep, voxel_size: float, steps: int, seed: int) -
         return nnx.state((model, optimizer)), jnp.maximum(worst, dropped), loss
 
     points = jax.device_put((sweep.xyz, sweep.intensity, sweep.label))
-    rng, worst = np.random.default_rng(seed), jnp.int32(0)
+    worst = jnp.int32(0)
     for i in (progress := tqdm(range(steps), desc="training", unit="step")):
         state, worst, loss = step(state, worst, augmentation(rng), *points)
         if i % 20 == 0 or i == steps - 1:  # reading the loss waits for the device
             progress.set_postfix(loss=f"{loss:.3f}")
     nnx.update((model, optimizer), state)
-    return int(worst)
+    report_losses(model, worst)
 
 
-def predict(model: UNet, sweep: Sweep, voxel_size: float) -> tuple[np.ndarray, int]:
+def predict(model: UNet, sweep: Sweep, voxel_size: float) -> np.ndarray:
     model.eval()
-    grid = Grid.around(sweep.xyz, voxel_size, len(model.levels) + 1)
+    grid = prepare(model, sweep, voxel_size, [np.eye(3, dtype=np.float32)])
     points = jax.device_put((sweep.xyz, sweep.intensity))
     logits, dropped = nnx.jit(segment, static_argnums=1)(model, grid, *points)
-    return np.asarray(logits).argmax(1), int(dropped)
+    report_losses(model, dropped)
+    return np.asarray(logits).argmax(1)
 
 
 def held_out_sectors(xyz: np.ndarray) -> np.ndarray:
@@ -173,10 +195,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     dtype = jnp.bfloat16 if path == "cuda" else jnp.float32
     model = UNet(FEATURES, len(sweep.names), args.widths, dtype=dtype, rngs=nnx.Rngs(args.seed))
     training = Sweep(sweep.xyz[seen], sweep.intensity[seen], sweep.label[seen], sweep.names)
-    dropped = train(model, training, args.voxel_size, args.steps, abs(args.seed))
-    predicted, unlabelled = predict(model, sweep, args.voxel_size)
-    if dropped or unlabelled:
-        print(f"warning: up to {max(dropped, unlabelled)} voxels did not fit", file=sys.stderr)
+    train(model, training, args.voxel_size, args.steps, abs(args.seed))
+    predicted = predict(model, sweep, args.voxel_size)
 
     truth, majority = sweep.label[tested], np.bincount(training.label + 1)[1:].argmax()
     print(f"Held out: {len(truth):,} points of {len(np.unique(truth))} classes")

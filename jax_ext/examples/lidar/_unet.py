@@ -3,63 +3,47 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from jax_ext import sparse
-from jax_ext.nnx import SparseBatchNorm, SparseConv
+from jax_ext.nnx import InverseConv, SparseBatchNorm, StridedConv, SubmanifoldConv
+from jax_ext.sparse import SparseTensor
 
 WIDTHS = (32, 64, 128, 128)  # channels at each level; a level halves the resolution
-Shape = tuple[int, int, int]
-Maps = tuple[list[sparse.KernelMap], list[sparse.KernelMap]]
-
-
-def build_maps(coords: Array, shape: Shape, capacities: Sequence[int]) -> Maps:
-    """The map within each level, and that from each level to the next, of `capacities` rows.
-
-    Nothing warns: the caller reads `dropped` from the second list.
-    """
-    within, down = [sparse.submanifold_map(coords, shape, 3, on_overflow="ignore")], []
-    for capacity in capacities:
-        step = sparse.conv_map(coords, shape, 2, stride=2, capacity=capacity, on_overflow="ignore")
-        coords, shape = step.coords, step.shape
-        down.append(step)
-        within.append(sparse.submanifold_map(coords, shape, 3, on_overflow="ignore"))
-    return within, down
 
 
 class Unit(nnx.Module):
-    """Convolution, batch norm and ReLU."""
+    """A convolution, then batch norm and ReLU."""
 
-    def __init__(self, inputs: int, outputs: int, kernel_size: int, **options: Any):
-        self.conv = SparseConv(inputs, outputs, kernel_size, use_bias=False, **options)
-        self.norm = SparseBatchNorm(outputs, momentum=0.9, **options)
+    def __init__(self, kind: type, *sizes: int, dtype: Any, rngs: nnx.Rngs, **window: Any):
+        self.conv = kind(*sizes, **window, use_bias=False, dtype=dtype, rngs=rngs)
+        self.norm = SparseBatchNorm(self.conv.out_features, momentum=0.9, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: Array, kernel_map: sparse.KernelMap) -> Array:
-        return jax.nn.relu(self.norm(self.conv(x, kernel_map), kernel_map.valid))
+    def __call__(self, *tensors: SparseTensor) -> SparseTensor:
+        return self.norm(self.conv(*tensors)).map(nnx.relu)
 
 
 class Block(nnx.Module):
     """Two submanifold units, the second with a residual connection."""
 
     def __init__(self, inputs: int, outputs: int, **options: Any):
-        self.first = Unit(inputs, outputs, 3, **options)
-        self.second = Unit(outputs, outputs, 3, **options)
+        self.first = Unit(SubmanifoldConv, inputs, outputs, 3, **options)
+        self.second = Unit(SubmanifoldConv, outputs, outputs, 3, **options)
 
-    def __call__(self, x: Array, kernel_map: sparse.KernelMap) -> Array:
-        x = self.first(x, kernel_map)
-        return x + self.second(x, kernel_map)
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        x = self.first(x)
+        return x + self.second(x)
 
 
 class Level(nnx.Module):
     """One step down the U, and the matching step back up."""
 
     def __init__(self, fine: int, coarse: int, **options: Any):
-        self.down = Unit(fine, coarse, 2, **options)
+        self.down = Unit(StridedConv, fine, coarse, 2, stride=2, **options)
         self.encode = Block(coarse, coarse, **options)
-        self.up = Unit(coarse, fine, 2, **options)
+        self.up = Unit(InverseConv, coarse, fine, 2, **options)
         self.decode = Block(2 * fine, fine, **options)
 
 
@@ -72,14 +56,12 @@ class UNet(nnx.Module):
         self.levels = nnx.List(Level(*widths[i : i + 2], **options) for i in range(len(widths) - 1))
         self.head = nnx.Linear(widths[0], classes, **options)
 
-    def __call__(self, features: Array, maps: Maps) -> Array:
-        """float32 logits for each row of `features`."""
-        within, down = maps
-        x, skips = self.stem(features, within[0]), []
-        for i, level in enumerate(self.levels):
+    def __call__(self, x: SparseTensor) -> Array:
+        """float32 logits for each row of `x`."""
+        x, skips = self.stem(x), []
+        for level in self.levels:
             skips.append(x)
-            x = level.encode(level.down(x, down[i]), within[i + 1])
-        for i, level in reversed(list(enumerate(self.levels))):
-            x = jnp.concatenate([skips[i], level.up(x, down[i].inverse())], 1)
-            x = level.decode(x, within[i])
-        return self.head(x).astype(jnp.float32)
+            x = level.encode(level.down(x))
+        for level, skip in reversed(list(zip(self.levels, skips, strict=True))):
+            x = level.decode(sparse.concatenate([skip, level.up(x, skip)]))
+        return self.head(x.features).astype(jnp.float32)

@@ -1,0 +1,243 @@
+// Depthwise convolution, in which each channel has its own weight for each tap, and the gradient of
+// that weight. With the route reversed, the convolution is also the gradient of the features.
+//
+// Both only gather, and add in a fixed order, so their results are the same on every run. A thread
+// takes N adjacent channels: 16 bytes where rows allow it, and otherwise one.
+#include "common/dtypes.cuh"
+#include "sparse/route.cuh"
+
+namespace jax_ext::sparse {
+namespace {
+
+constexpr int kTogether = 4;  // gathers that a thread has in flight
+
+struct Sizes {
+  int sources;  // rows of features in a sample
+  int channels;
+  int samples;  // that share a weight
+};
+
+template <typename T, int N>
+__device__ void add_products(Vec<Acc<T>, N>& sums, const Vec<T, N>& a, const Vec<T, N>& b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) sums[i] += Acc<T>(a[i]) * Acc<T>(b[i]);
+}
+
+// A thread sums its channels of one place, over the taps that the place's group uses.
+template <typename T, int N>
+__global__ void __launch_bounds__(kItemThreads)
+    convolve_channels(const T* __restrict__ features, const T* __restrict__ weight, Route routes,
+                      T* __restrict__ out, Sizes sizes) {
+  const unsigned per_row = sizes.channels / N;
+  const auto [sample, item] = this_item(int64_t{routes.rows} * per_row);
+  // A 64-bit division would cost as much as a tap.
+  const int64_t place = item >> 32 ? item / per_row : static_cast<uint32_t>(item) / per_row;
+  if (place >= routes.rows) return;
+  const int channel = (item - place * per_row) * N;
+  const Route route = routes.of_sample(sample);
+  const int32_t row = route.order[place];
+  features += sample * sizes.sources * sizes.channels + channel;
+  weight += static_cast<unsigned>(sample) / sizes.samples * int64_t{route.taps} * sizes.channels +
+            channel;
+
+  Vec<Acc<T>, N> sums = {};
+  for (int word = 0; word < mask_words(route.taps); ++word) {
+    for (uint32_t left = route.used_taps(place / kGroupRows, word); left;) {
+      int taps[kTogether];
+      int32_t sources[kTogether];
+      Vec<T, N> values[kTogether];
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i, left &= left - 1) {
+        taps[i] = word * kMaskBits + lowest_bit(left);
+        sources[i] = left ? route.sources(taps[i])[place] : -1;
+      }
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        if (in_range(sources[i], sizes.sources)) {
+          values[i] = load_vec<N>(features + int64_t{sources[i]} * sizes.channels);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        if (in_range(sources[i], sizes.sources)) {
+          add_products(sums, values[i], load_vec<N>(weight + int64_t{taps[i]} * sizes.channels));
+        }
+      }
+    }
+  }
+  if (in_range(row, route.rows)) {
+    store_vec(out + (sample * route.rows + row) * sizes.channels + channel, cast_vec<T>(sums));
+  }
+}
+
+constexpr int kWarps = 8;
+
+// How the weight's gradient is cut up. A block sums one tap and one tile of channels over a run of
+// the groups of places. Neighbouring blocks take the same run, and so find its rows in L2.
+struct Split {
+  int lanes;  // that share a pair of rows; a power of two
+  unsigned tiles, runs;
+  int64_t groups, groups_per_run;  // counted across the samples that share a weight
+};
+
+template <typename T, int N>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    sum_runs(const T* __restrict__ x, const T* __restrict__ y, Route routes, Acc<T>* partials,
+             Sizes sizes, Split split) {
+  __shared__ Vec<Acc<T>, N> of_warps[kWarps][kWarpSize];
+  __shared__ int2 queues[kWarps][kWarpSize];  // the pairs of rows in each warp's current group
+  const int warp = threadIdx.x / kWarpSize, lane = lane_id();
+  const int tap = blockIdx.x % routes.taps, tile = blockIdx.x / routes.taps % split.tiles;
+  const unsigned partial = blockIdx.x / routes.taps / split.tiles;
+  const int64_t first_sample = int64_t{partial / split.runs} * sizes.samples;
+  const int channel = (tile * split.lanes + lane % split.lanes) * N;
+  const int slot = lane / split.lanes, slots = kWarpSize / split.lanes;
+  const unsigned per_sample = mask_groups(routes.rows);
+  x += first_sample * sizes.sources * sizes.channels + channel;
+  y += first_sample * routes.rows * sizes.channels + channel;
+
+  Vec<Acc<T>, N> sums = {};
+  const int64_t first = partial % split.runs * split.groups_per_run;
+  const int64_t end = min(first + split.groups_per_run, split.groups);
+  // Each lane reads the mask of one group, and the warp then visits those that use the tap.
+  for (int64_t base = first + warp; base < end; base += kWarps * kWarpSize) {
+    const int64_t own = base + lane * kWarps;
+    const unsigned own_sample = static_cast<unsigned>(own) / per_sample;
+    const unsigned own_group = own - own_sample * per_sample;
+    const bool used =
+        own < end &&
+        routes.of_sample(first_sample + own_sample).used_taps(own_group, tap / kMaskBits) >>
+                tap % kMaskBits &
+            1;
+    for (uint32_t left = __ballot_sync(kFullMask, used); left; left &= left - 1) {
+      const int sample = __shfl_sync(kFullMask, own_sample, lowest_bit(left));
+      const unsigned place =
+          __shfl_sync(kFullMask, own_group, lowest_bit(left)) * kGroupRows + lane;
+      const Route route = routes.of_sample(first_sample + sample);
+      const bool inside = place < route.rows;
+      const int32_t source = inside ? route.sources(tap)[place] : -1;
+      const int32_t row = inside ? route.order[place] : -1;
+      const bool real = in_range(source, sizes.sources) && in_range(row, route.rows);
+      const uint32_t pairs = __ballot_sync(kFullMask, real);
+      if (real) {
+        queues[warp][__popc(pairs & ((1u << lane) - 1))] =
+            make_int2(sample * sizes.sources + source, sample * route.rows + row);
+      }
+      __syncwarp();
+      const int count = channel < sizes.channels ? __popc(pairs) : 0;
+      for (int at = slot; at < count; at += kTogether * slots) {
+        Vec<T, N> a[kTogether], b[kTogether];
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          if (at + i * slots >= count) continue;
+          const int2 pair = queues[warp][at + i * slots];
+          a[i] = load_vec<N>(x + int64_t{pair.x} * sizes.channels);
+          b[i] = load_vec<N>(y + int64_t{pair.y} * sizes.channels);
+        }
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          if (at + i * slots < count) add_products(sums, a[i], b[i]);
+        }
+      }
+      __syncwarp();
+    }
+  }
+
+  for (int step = split.lanes; step < kWarpSize; step *= 2) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[i] += __shfl_xor_sync(kFullMask, sums[i], step);
+  }
+  of_warps[warp][lane] = sums;
+  __syncthreads();
+  const int column = tile * split.lanes * N + threadIdx.x;
+  if (threadIdx.x >= split.lanes * N || column >= sizes.channels) return;
+  Acc<T> sum = 0;
+#pragma unroll
+  for (int w = 0; w < kWarps; ++w) sum += of_warps[w][threadIdx.x / N][threadIdx.x % N];
+  partials[(int64_t{partial} * routes.taps + tap) * sizes.channels + column] = sum;
+}
+
+// A block adds the runs of 32 elements of the gradient, each warp taking a share of the runs.
+template <typename T>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    add_runs(const Acc<T>* partials, int runs, int64_t elements, T* gradient) {
+  __shared__ Acc<T> of_warps[kWarps][kWarpSize];
+  const unsigned blocks = ceil_div(elements, kWarpSize);
+  const int64_t batch = blockIdx.x / blocks;
+  const int64_t element = int64_t{blockIdx.x % blocks} * kWarpSize + lane_id();
+  const int warp = threadIdx.x / kWarpSize;
+  Acc<T> sum = 0;
+#pragma unroll 8
+  for (int run = warp; run < (element < elements ? runs : 0); run += kWarps) {
+    sum += partials[(batch * runs + run) * elements + element];
+  }
+  of_warps[warp][lane_id()] = sum;
+  __syncthreads();
+  if (warp > 0 || element >= elements) return;
+  for (int w = 1; w < kWarps; ++w) sum += of_warps[w][lane_id()];
+  gradient[batch * elements + element] = T(sum);
+}
+
+// Calls `fn(Tag<T>{}, N)`, with the widest N that the channels and addresses allow.
+template <typename Fn>
+void dispatch_vector(const Tensor& features, bool is_aligned, Fn fn) {
+  dispatch_float(features.dtype, [&](auto tag) {
+    constexpr int kWide = kVectorBytes / sizeof(typename decltype(tag)::type);
+    if (is_aligned && features.dim(-1) % kWide == 0) {
+      return fn(tag, std::integral_constant<int, kWide>{});
+    }
+    fn(tag, std::integral_constant<int, 1>{});
+  });
+}
+
+Sizes sizes_of(const Call& call, const Tensor& features) {
+  return {static_cast<int>(features.dim(-2)), static_cast<int>(features.dim(-1)),
+          static_cast<int>(call.rows())};
+}
+
+void sparse_depthwise(Call& call) {
+  const Tensor features = call.input("features"), out = call.output("out");
+  const Tensor weight = call.aligned_input("weight");
+  const Route route(call);
+  const Sizes sizes = sizes_of(call, features);
+  dispatch_vector(features, aligned({features, out}), [&](auto tag, auto width) {
+    using T = typename decltype(tag)::type;
+    constexpr int N = decltype(width)::value;
+    launch(convolve_channels<T, N>,
+           item_grid(call.batch() * call.rows(), int64_t{route.rows} * (sizes.channels / N)),
+           call.stream, features.as<T>(), weight.as<T>(), route, out.as<T>(), sizes);
+  });
+}
+JAX_EXT_HANDLER(sparse_depthwise);
+
+void sparse_depthwise_gradient(Call& call) {
+  constexpr int64_t kMostRuns = 256, kMostPartials = 16 << 20;
+  const Tensor x = call.input("features"), y = call.input("out"), gradient = call.output("weight");
+  const Route route(call);
+  const Sizes sizes = sizes_of(call, x);
+  const int64_t elements = int64_t{route.taps} * sizes.channels;
+  Split split = {.groups = call.rows() * mask_groups(route.rows)};
+  const int64_t most_runs =
+      std::clamp<int64_t>(kMostPartials / (call.batch() * elements), 1, kMostRuns);
+  split.groups_per_run = ceil_div(split.groups, most_runs * kWarps) * kWarps;
+  split.runs = ceil_div(split.groups, split.groups_per_run);
+  dispatch_vector(x, aligned({x, y}), [&](auto tag, auto width) {
+    using T = typename decltype(tag)::type;
+    constexpr int N = decltype(width)::value;
+    for (split.lanes = 1; split.lanes < kWarpSize && split.lanes * N < sizes.channels;) {
+      split.lanes *= 2;
+    }
+    split.tiles = ceil_div(sizes.channels, split.lanes * N);
+    Acc<T>* partials = call.workspace.take<Acc<T>>(call.batch() * split.runs * elements);
+    const int64_t blocks = call.batch() * split.runs * split.tiles * route.taps;
+    launch(sum_runs<T, N>, {blocks_for(blocks, 1), kWarps * kWarpSize}, call.stream, x.as<T>(),
+           y.as<T>(), route, partials, sizes, split);
+    launch(add_runs<T>,
+           {blocks_for(call.batch() * ceil_div(elements, kWarpSize), 1), kWarps * kWarpSize},
+           call.stream, partials, split.runs, elements, gradient.as<T>());
+  });
+}
+JAX_EXT_HANDLER(sparse_depthwise_gradient);
+
+}  // namespace
+}  // namespace jax_ext::sparse

@@ -1,0 +1,339 @@
+"""Flax NNX layers from one `SparseTensor` to another, which build and share their own maps."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext import sparse
+from jax_ext._core import checks
+from jax_ext._core.checks import Implementation, OnOverflow, PerAxis
+from jax_ext.nnx._capacities import Planned
+from jax_ext.nnx._sparse import SparseConv, per_axis
+from jax_ext.sparse import SparseTensor
+
+
+def _check_tensor(layer: nnx.Module, x: Any, name: str = "x") -> None:
+    op = type(layer).__name__
+    if not isinstance(x, SparseTensor):
+        raise TypeError(f"{op}: {name} is a {type(x).__name__}, but must be a SparseTensor")
+    checks.shape(op, f"{name}.valid", x.valid, ["N"], "(use vmap for stacked tensors)")
+
+
+def _check_input(layer: SparseConv, x: Any) -> None:
+    _check_tensor(layer, x)
+    op, rank = type(layer).__name__, len(x.shape)
+    if len(layer.kernel_size) != rank:
+        raise ValueError(
+            f"{op}: x is on a grid of {x.shape}, but kernel_size is {layer.kernel_size}; give the "
+            f"layer a size for each axis, such as {(3,) * rank}"
+        )
+    checks.shape(op, "x.features", x.features, ["N", layer.in_features], "to match in_features")
+
+
+class _Strided(Planned):
+    """A layer whose rows are those of a `conv_map`."""
+
+    kernel_size: Any
+    implementation: Implementation
+
+    def _set_window(
+        self, stride: PerAxis, padding: PerAxis, dilation: PerAxis, expand: bool, rank: int | None
+    ) -> None:
+        op = type(self).__name__
+        self.stride = per_axis(op, "stride", stride, 1, rank)
+        self.padding = per_axis(op, "padding", padding, 0, rank)
+        self.dilation = per_axis(op, "dilation", dilation, 1, rank)
+        self.expand = checks.static_bool(op, "expand", expand)
+
+    def _stride(self, x: SparseTensor, run: Callable[..., Array]) -> SparseTensor:
+        """`run(features, kernel_map)` on the new rows."""
+        window = {
+            name: per_axis(type(self).__name__, name, getattr(self, name), 0, len(x.shape))
+            for name in ("kernel_size", "stride", "padding", "dilation")
+        }
+        size, stride, _, dilation = map(np.array, window.values())
+        fan_out = math.prod((-(-size * np.gcd(stride, dilation) // stride)).tolist())
+        capacity = self._capacity_for(len(x.valid), fan_out if self.expand else 1, not x._history)
+        options: dict[str, Any] = dict(window, expand=self.expand, capacity=capacity)
+        options |= dict(on_overflow=self.on_overflow, implementation=self.implementation)
+        kernel_map = sparse.conv_map(x.coords, x.shape, **options)
+        self._record(kernel_map.valid, kernel_map.dropped)
+        # Layers that make the same rows take the same step, so that their outputs can be added.
+        step = _step("strided", window if self.expand else dict(stride=window["stride"]))
+        return x._through(step, kernel_map, run(x.features, kernel_map))
+
+
+def _step(name: str, window: dict[str, Any]) -> str:
+    return f"{name}({', '.join(f'{key}={value}' for key, value in window.items())})"
+
+
+class SubmanifoldConv(SparseConv):
+    """A centred convolution that keeps its input's rows. Layers on the same rows share one map.
+
+    Args:
+      kernel_size: odd. An int is for a 3-D grid; for two or four axes, give a size for each.
+      dilation: as for `sparse.submanifold_map`.
+      options: as for `SparseConv`, such as `use_bias`, `feature_group_count`, `dtype` and `rngs`.
+
+    >>> x = SparseTensor([[1.0], [2.0]], [[0, 0, 0, 0], [0, 0, 0, 1]], (1, 1, 2))
+    >>> SubmanifoldConv(1, 8, 3, rngs=nnx.Rngs(0))(x).features.shape
+    (2, 8)
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: PerAxis = 3,
+        *,
+        dilation: PerAxis = 1,
+        **options: Any,
+    ):
+        super().__init__(in_features, out_features, kernel_size, **options)
+        op = type(self).__name__
+        if any(size % 2 == 0 for size in self.kernel_size):
+            raise ValueError(
+                f"{op}: kernel_size is {self.kernel_size}, but must be odd, so as to have a centre"
+            )
+        self.dilation = per_axis(op, "dilation", dilation, 1, len(self.kernel_size))
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        _check_input(self, x)
+        window = self.kernel_size, self.dilation
+        x, kernel_map = x._with_submanifold_map(type(self).__name__, *window, self.implementation)
+        return x._with_features(super().__call__(x.features, kernel_map))
+
+
+class StridedConv(SparseConv, _Strided):
+    """An ordinary convolution, with a row for every cell that an input reaches.
+
+    Args:
+      kernel_size: an int is for a 3-D grid; for two or four axes, give a size for each.
+      stride, padding, dilation, expand, on_overflow: as for `sparse.conv_map`.
+      capacity: the output's rows, which `plan_capacities` sets. Until then, a layer that cannot
+        make more rows than it is given has as many, and any other refuses to run.
+      options: as for `SparseConv`.
+
+    >>> x = SparseTensor([[1.0], [2.0]], [[0, 0, 0, 0], [0, 1, 1, 1]], (4, 4, 4))
+    >>> y = StridedConv(1, 8, 2, stride=2, rngs=nnx.Rngs(0))(x)
+    >>> y.shape, y.valid.tolist()
+    ((2, 2, 2), [True, False])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: PerAxis = 3,
+        *,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        expand: bool = True,
+        capacity: int | None = None,
+        on_overflow: OnOverflow = "warn",
+        **options: Any,
+    ):
+        super().__init__(in_features, out_features, kernel_size, **options)
+        self._set_window(stride, padding, dilation, expand, len(self.kernel_size))
+        self._start_record(capacity, on_overflow)
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        _check_input(self, x)
+        return self._stride(x, super().__call__)
+
+
+class TransposedConv(SparseConv, Planned):
+    """A transposed convolution that creates rows, as a generative decoder does.
+
+    `stride`, `padding`, `dilation` and `output_padding` are as for `sparse.transposed_map`, and
+    the rest as for `StridedConv`. `InverseConv` returns to rows that exist.
+
+    >>> x = SparseTensor([[1.0]], [[0, 1, 1]], (2, 2))
+    >>> TransposedConv(1, 8, (2, 2), stride=2, capacity=4, rngs=nnx.Rngs(0))(x).coords.tolist()
+    [[0, 2, 2], [0, 2, 3], [0, 3, 2], [0, 3, 3]]
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: PerAxis = 3,
+        *,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        output_padding: PerAxis = 0,
+        capacity: int | None = None,
+        on_overflow: OnOverflow = "warn",
+        **options: Any,
+    ):
+        super().__init__(in_features, out_features, kernel_size, **options)
+        op, rank = type(self).__name__, len(self.kernel_size)
+        self.stride = per_axis(op, "stride", stride, 1, rank)
+        self.padding = per_axis(op, "padding", padding, 0, rank)
+        self.dilation = per_axis(op, "dilation", dilation, 1, rank)
+        self.output_padding = per_axis(op, "output_padding", output_padding, 0, rank)
+        self._start_record(capacity, on_overflow)
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        _check_input(self, x)
+        names = "kernel_size", "stride", "padding", "dilation", "output_padding"
+        window = {name: getattr(self, name) for name in names}
+        capacity = self._capacity_for(len(x.valid), math.prod(self.kernel_size), not x._history)
+        options: dict[str, Any] = dict(window, capacity=capacity, on_overflow=self.on_overflow)
+        kernel_map = sparse.transposed_map(
+            x.coords, x.shape, **options, implementation=self.implementation
+        )
+        self._record(kernel_map.valid, kernel_map.dropped)
+        features = super().__call__(x.features, kernel_map)
+        return x._through(_step("transposed", window), kernel_map, features)
+
+
+class InverseConv(SparseConv):
+    """A transposed convolution onto the rows of another tensor, as in the decoder of a U-Net.
+
+    It is called `(x, onto)`. With no `stride`, it undoes the strided layer or pool that led from
+    the rows of `onto` to those of `x`, through that layer's own map, and needs its `kernel_size`.
+    With one, it builds a map between any two tensors, as if a `StridedConv` of this `stride`,
+    `padding` and `dilation` had led from `onto` to `x`. The rest is as for `SparseConv`.
+
+    >>> x = SparseTensor([[1.0], [2.0]], [[0, 0, 0, 0], [0, 1, 1, 1]], (4, 4, 4))
+    >>> coarse = StridedConv(1, 8, 2, stride=2, rngs=nnx.Rngs(0))(x)
+    >>> (x + InverseConv(8, 1, 2, rngs=nnx.Rngs(0))(coarse, x)).shape
+    (4, 4, 4)
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: PerAxis = 3,
+        *,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        **options: Any,
+    ):
+        super().__init__(in_features, out_features, kernel_size, **options)
+        op, rank = type(self).__name__, len(self.kernel_size)
+        self.stride = None if stride is None else per_axis(op, "stride", stride, 1, rank)
+        self.padding = per_axis(op, "padding", padding, 0, rank)
+        self.dilation = per_axis(op, "dilation", dilation, 1, rank)
+        if stride is None and (any(self.padding) or set(self.dilation) != {1}):
+            raise ValueError(f"{op}: padding and dilation need a stride too; or give none of them")
+
+    def __call__(self, x: SparseTensor, onto: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        _check_input(self, x)
+        _check_tensor(self, onto, "onto")
+        window = {n: getattr(self, n) for n in ("kernel_size", "stride", "padding", "dilation")}
+        return x._back_onto(
+            type(self).__name__, onto, super().__call__, self.implementation, **window
+        )
+
+
+class _Pool(_Strided):
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        *,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        expand: bool = True,
+        capacity: int | None = None,
+        on_overflow: OnOverflow = "warn",
+        implementation: Implementation = None,
+    ):
+        op = type(self).__name__
+        checks.implementation(op, implementation)
+        self.kernel_size = per_axis(op, "kernel_size", kernel_size, 1, None)
+        self.implementation = implementation
+        self._set_window(kernel_size if stride is None else stride, padding, dilation, expand, None)
+        self._start_record(capacity, on_overflow)
+
+    def _pool(self, pool: Callable[..., Array], x: SparseTensor) -> SparseTensor:
+        _check_tensor(self, x)
+        return self._stride(x, lambda *rows: pool(*rows, implementation=self.implementation))
+
+
+class SparseMaxPool(_Pool):
+    """`sparse.max_pool` over windows, with the options of `StridedConv`, on a grid of any rank.
+
+    `stride` is `kernel_size` by default.
+
+    >>> x = SparseTensor([[-3.0], [-1.0]], [[0, 0, 0], [0, 1, 1]], (2, 2))
+    >>> SparseMaxPool(2)(x).features.tolist()
+    [[-1.0], [0.0]]
+    """
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        return self._pool(sparse.max_pool, x)
+
+
+class SparseAvgPool(_Pool):
+    """`sparse.avg_pool` over windows, with the options of `SparseMaxPool`."""
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        return self._pool(sparse.avg_pool, x)
+
+
+class _RowChange(Planned):
+    def __init__(
+        self,
+        *,
+        capacity: int | None = None,
+        on_overflow: OnOverflow = "warn",
+        implementation: Implementation = None,
+    ):
+        checks.implementation(type(self).__name__, implementation)
+        self.implementation = implementation
+        self._start_record(capacity, on_overflow)
+
+    def _options(self, rows: int) -> dict[str, Any]:
+        options = dict(on_overflow=self.on_overflow, implementation=self.implementation)
+        return dict(options, capacity=self._capacity_for(rows))
+
+
+class Prune(_RowChange):
+    """`sparse.prune`, called `(x, keep)`, with a capacity that `plan_capacities` sets."""
+
+    def __call__(self, x: SparseTensor, keep: ArrayLike) -> SparseTensor:
+        _check_tensor(self, x)
+        out = sparse.prune(x, keep, **self._options(len(x.valid)))
+        self._record(out.valid, out.dropped - x.dropped)
+        return out
+
+
+class Union(_RowChange):
+    """`sparse.union`, called `(a, b)`, with a capacity that `plan_capacities` sets."""
+
+    def __call__(self, a: SparseTensor, b: SparseTensor) -> SparseTensor:
+        _check_tensor(self, a, "a")
+        _check_tensor(self, b, "b")
+        out = sparse.union(a, b, **self._options(len(a.valid) + len(b.valid)))
+        self._record(out.valid, out.dropped - jnp.maximum(a.dropped, b.dropped))
+        return out
+
+
+class Pointwise(nnx.Module):
+    """`x.map(f)` as a layer, which puts an activation or a dense layer in an `nnx.Sequential`.
+
+    >>> Pointwise(nnx.relu)(SparseTensor([[-1.0, 2.0]], [[0, 0, 0]], (1, 1))).features.tolist()
+    [[0.0, 2.0]]
+    """
+
+    def __init__(self, f: Callable[[Array], ArrayLike]):
+        if not callable(f):
+            raise TypeError(f"Pointwise: f is a {type(f).__name__}, but must be callable")
+        self.f = f
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        _check_tensor(self, x)
+        return x.map(self.f)
