@@ -43,6 +43,8 @@ def read_points(
 
     Raises:
       BadScene: one line that names the file and the cause.
+      ValueError: if `columns` are not distinct names that include x, y and z.
+      ImportError: if the format needs the extra `scenes`, and that is not installed.
     """
     path, names = Path(path), _column_names(columns)
     try:
@@ -99,8 +101,7 @@ def _fields(path: Path, columns: tuple[str, ...] | None) -> Fields:
         return tables[kind](path, columns)
     if kind not in described:
         raise BadScene(f"it is not a {_SUFFIXES} file")
-    if columns is not None:
-        raise BadScene("it names its own fields, so leave out `columns`")
+    _points_arrays.refuse_columns(columns)
     return described[kind](path)
 
 

@@ -19,6 +19,11 @@ _DEFLATE_RATIO = 1040  # the most that deflate can expand its input
 Columns = tuple[str, ...] | None
 
 
+def refuse_columns(columns: Columns) -> None:
+    if columns is not None:
+        raise BadScene("it names its own fields, so leave out `columns`")
+
+
 def read_bin(path: Path, columns: Columns) -> dict[str, np.ndarray]:
     size = path.stat().st_size
     if size % 4:
@@ -66,6 +71,7 @@ def _fits(values: np.ndarray, width: int) -> bool:
 
 def _split(table: np.ndarray, columns: Columns) -> dict[str, np.ndarray]:
     if table.dtype.names:
+        refuse_columns(columns)
         return {name: table[name] for name in table.dtype.names}
     if table.ndim != 2 or table.shape[1] < 3:
         raise BadScene(f"its points have shape {table.shape}, but must be [N, 3] or wider")
@@ -115,7 +121,11 @@ def read_npz(path: Path, columns: Columns) -> dict[str, np.ndarray]:
             else:
                 fields[name] = array
     if "points" in fields and not {"xyz", "x"} & fields.keys():
-        return _split(fields.pop("points"), columns) | fields
-    if columns is not None:
-        raise BadScene("it names its own fields, so leave out `columns`")
+        table = _split(fields.pop("points"), columns)
+        if both := table.keys() & fields.keys():
+            raise BadScene(
+                f"{min(both)} is both an array and a column of `points`; give other `columns`"
+            )
+        return table | fields
+    refuse_columns(columns)
     return fields

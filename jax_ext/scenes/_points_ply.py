@@ -17,10 +17,11 @@ from jax_ext.scenes._points_text import read_rows
 
 def read(path: Path) -> dict[str, np.ndarray]:
     content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-    end = re.search(rb"\nend_header[ \t]*\r?\n", content)
+    end = re.search(rb"[\r\n]end_header[ \t]*(\r\n?|\n)", content)
     if not content.startswith(b"ply") or end is None:
         raise BadScene("it is not a PLY file, or its header is cut short")
-    header, body = content[: end.start()].decode(errors="replace"), content[end.end() :]
+    header = b"\n".join(content[: end.start()].splitlines()).decode(errors="replace")
+    body = content[end.end() :]
     form = re.search(r"^format\s+(ascii|binary_little_endian|binary_big_endian)\b", header, re.M)
     _, *elements = re.split(r"^element\s+", header, flags=re.M)
     vertices = re.match(r"vertex\s+(\d+)\s", elements[0]) if elements else None
@@ -28,8 +29,10 @@ def read(path: Path) -> dict[str, np.ndarray]:
         raise BadScene("its header must state a format, and vertices as the first element")
     count, alone = int(vertices[1]), len(elements) == 1
     properties = [line.strip() for line in re.findall(r"^property\s.*", elements[0], re.M)]
-    if not properties or any(len(line.split()) != 3 for line in properties):
-        raise BadScene("each property of its vertices must be one number with a name")
+    if not properties:
+        raise BadScene("its vertices have no properties")
+    if odd := [line for line in properties if len(line.split()) != 3]:
+        raise BadScene(f"{odd[0][:80]!r} must declare one number, with a name of one word")
 
     is_text = form[1] == "ascii"
     dtype = _load("binary_little_endian" if is_text else form[1], properties, 0, b"").dtype
