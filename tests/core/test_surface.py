@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-MODULES = ("rays", "fields", "scatter", "bev", "sparse", "pixels", "scenes")
+MODULES = ("rays", "fields", "scatter", "bev", "sparse", "pixels", "points", "scenes")
 REFERENCE = Path(__file__).parents[2] / "docs" / "reference.md"
 
 
