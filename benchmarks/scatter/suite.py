@@ -1,7 +1,6 @@
-"""Segment sums on uniform, skewed and sorted ids, and a sweep of sizes for sum, max and gather."""
+"""Segment sums on uniform, skewed and sorted ids."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,6 @@ from jax_ext import scatter
 
 SEGMENTS = 50_000
 ORDERS = ("uniform", "zipf", "sorted")
-MOST_VALUES = 2**30  # in one array of the sweep, which caps rows and segments at width 1024
 
 
 def row_count(width):
@@ -105,28 +103,8 @@ def ten_times(report, width):
         report.compare(name, Jax(our_sum(report, "zipf"), data, ids), {}, floor_bytes(data, ids))
 
 
-def sweep(report, width, rows, size):
-    """The default implementation, which must never be much slower than plain JAX."""
-    sizes = f"sweep width {width}, {rows} rows, {size} segments"
-    if not report.wants(*(f"{op} {sizes}" for op in ("segment_sum", "segment_max", "gather"))):
-        return
-    rng = np.random.default_rng(0)
-    ids = jnp.asarray(rng.integers(0, size, rows, np.int32))
-    data, table = (jax.random.normal(jax.random.key(0), (n, width)) for n in (rows, size))
-    for op in ("segment_sum", "segment_max"):
-        ours, plain = (
-            functools.partial(getattr(m, op), num_segments=size) for m in (scatter, jax.ops)
-        )
-        report.compare(f"{op} {sizes}", Jax(ours, data, ids), {"plain JAX": Jax(plain, data, ids)})
-    plain = Jax(lambda table, ids: table[ids], table, ids)
-    report.compare(f"gather {sizes}", Jax(scatter.gather, table, ids), {"plain JAX": plain})
-
-
 def run(report):
     for width in (128, 4):
         for order in ORDERS:
             compare_sums(report, order, width)
         ten_times(report, width)
-    counts = itertools.product((1, 3, 16, 80, 1024), (10**3, 10**5, 10**7), (10, 10**4, 10**7))
-    for width, rows, size in counts:
-        sweep(report, width, *(n if n * width <= MOST_VALUES else 10**6 for n in (rows, size)))

@@ -98,12 +98,19 @@ struct RowCache {
   }
 };
 
-// A power of two that grows with how often keys repeat within a warp, among a block's first rows.
-__device__ inline int copies_needed(const Ids& ids, int64_t first, int most) {
+// How many of a block's first rows share their key with another in the same warp.
+__device__ inline int count_repeats(const Ids& ids, int64_t first) {
   const int key = ids.key(first + threadIdx.x);
   const int alike = __popc(__match_any_sync(kFullMask, key));
-  const int repeats = __syncthreads_count(key != kNoKey && alike > 1);
-  return 1 << (31 - __clz(max(1, min(most, repeats / 16))));
+  return __syncthreads_count(key != kNoKey && alike > 1);
+}
+
+constexpr int kRepeatsPerCopy = 16;
+
+// A power of two that grows with how often keys repeat.
+__device__ inline int copies_needed(const Ids& ids, int64_t first, int most) {
+  const int repeats = count_repeats(ids, first);
+  return 1 << (31 - __clz(max(1, min(most, repeats / kRepeatsPerCopy))));
 }
 
 // Where a warp holds long runs of one key, gathers each run into its first row and drops the rest.
@@ -126,7 +133,9 @@ __device__ void merge_neighbours(const Op& op, int lanes, int& key,
   if (links << lanes >> lane_id() & 1) key = kNoKey;
 }
 
-template <typename T, int V, typename Op>
+// `kMayBypass` is for an operation whose `peek` spares most atomics. The cache then repays its
+// instructions only if it holds the whole table or some keys are hot.
+template <typename T, int V, typename Op, bool kMayBypass>
 __global__ void __launch_bounds__(kCachedThreads)
     update_through_cache(Gate gate, Ids ids, const T* data, typename Op::Value* table, Op op,
                          RowLayout layout, int64_t tile_rows, int lines) {
@@ -135,6 +144,8 @@ __global__ void __launch_bounds__(kCachedThreads)
   const int64_t begin = at.tile * tile_rows, end = min(begin + tile_rows, int64_t{ids.rows});
   const int copies = copies_needed(ids, begin, min(min(kWarpSize, layout.groups / 16), lines / 16));
   RowCache<Op, V> cache(op, lines, copies, layout.lanes, ids.keys());
+  const bool caches =
+      !kMayBypass || cache.holds_all || count_repeats(ids, begin) >= kRepeatsPerCopy;
   const auto in_table = [&](int key) {
     return table + (int64_t{key} * layout.pieces + at.piece) * V;
   };
@@ -157,8 +168,10 @@ __global__ void __launch_bounds__(kCachedThreads)
     for (int i = 0; i < kCachedLoads; ++i) {
       keys[i] = ids.key_for(row_ids[i], first + i * layout.groups + at.group);
       values[i] = cast_vec<typename Op::Value>(loaded[i]);
-      if (layout.lanes <= kWarpSize / 2) merge_neighbours(op, layout.lanes, keys[i], values[i]);
-      if (keys[i] != kNoKey && cache.absorb(keys[i], at, values[i])) keys[i] = kNoKey;
+      if (caches) {
+        if (layout.lanes <= kWarpSize / 2) merge_neighbours(op, layout.lanes, keys[i], values[i]);
+        if (keys[i] != kNoKey && cache.absorb(keys[i], at, values[i])) keys[i] = kNoKey;
+      }
       if (keys[i] != kNoKey) seen[i] = op.template peek<V>(in_table(keys[i]));
     }
 #pragma unroll
@@ -176,7 +189,7 @@ __global__ void __launch_bounds__(kCachedThreads)
   }
 }
 
-template <int V, typename T, typename Op>
+template <int V, bool kMayBypass = false, typename T, typename Op>
 void update_rows(const Call& call, const T* data, int64_t width, typename Op::Value* table,
                  const Op& op, Gate gate = {}) {
   const Ids ids = read_ids(call);
@@ -192,8 +205,8 @@ void update_rows(const Call& call, const T* data, int64_t width, typename Op::Va
   const int lines = std::min<int64_t>(
       {int64_t(budget / line_bytes), tile_rows / kCachedLoads, int64_t{kWarpSize} * ids.keys()});
   const dim3 blocks = layout.blocks(ceil_div(int64_t{ids.rows}, tile_rows));
-  launch(update_through_cache<T, V, Op>, {blocks, kCachedThreads, lines * line_bytes}, call.stream,
-         gate, ids, data, table, op, layout, tile_rows, lines);
+  launch(update_through_cache<T, V, Op, kMayBypass>, {blocks, kCachedThreads, lines * line_bytes},
+         call.stream, gate, ids, data, table, op, layout, tile_rows, lines);
 }
 
 constexpr int kTableThreads = 512;

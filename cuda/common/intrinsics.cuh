@@ -8,6 +8,13 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// The same for a range, whose start and size are multiples of 16. It does nothing before sm_90.
+__device__ inline void prefetch_bytes(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 // 1 / x for a normal x, to one unit in the last place.
 __device__ inline float reciprocal(float x) {
   float result;

@@ -1,5 +1,5 @@
 // Copying rows out of a table (gather) and into one (spread). Rows are just bytes here.
-#include "common/runs.cuh"
+#include "scatter/strided.cuh"
 
 namespace jax_ext::scatter {
 namespace {
@@ -35,7 +35,7 @@ void gather(Call& call) {
   dispatch_word(row_bytes, {data, table}, [&](auto tag) {
     using W = typename decltype(tag)::type;
     const CopyOut<W> map{table.as<W>(), data.as<W>()};
-    map_rows(ids, row_bytes / sizeof(W), map, call.stream);
+    map_any_rows(call, ids, row_bytes / sizeof(W), map);
   });
 }
 JAX_EXT_HANDLER(gather);
@@ -63,7 +63,7 @@ void spread(Call& call) {
   dispatch_word(row_bytes, {data, table}, [&](auto tag) {
     using W = typename decltype(tag)::type;
     const CopyIn<W> map{data.as<W>(), table.as<W>()};
-    map_rows(ids, row_bytes / sizeof(W), map, call.stream);
+    map_any_rows(call, ids, row_bytes / sizeof(W), map);
   });
 }
 JAX_EXT_HANDLER(spread);
@@ -76,9 +76,44 @@ __global__ void keep_last_of_runs(Runs runs, int32_t* distinct) {
   }
 }
 
+// `last` has an entry for each key, and starts as garbage. Each that is used gets one of its rows
+// here, so that a large table need not be cleared.
+__global__ void claim_keys(Ids ids, volatile int32_t* last) {
+  const int key = ids.key(global_thread());
+  if (key != kNoKey) last[key] = global_thread();
+}
+
+// The rows go backwards, so that most lose to what a plain read finds and need no atomic.
+__global__ void raise_claims(Ids ids, int32_t* last) {
+  const int64_t row = ids.rows - 1 - global_thread();
+  const int key = row < 0 ? kNoKey : ids.key(row);
+  if (key != kNoKey && key != ids.key(row + 1) && __ldcg(last + key) < row)
+    atomicMax(last + key, int(row));
+}
+
+__global__ void keep_claimants(Ids ids, const int32_t* last, int32_t* distinct) {
+  const int64_t row = global_thread();
+  const int key = ids.key(row);
+  if (row < ids.rows) distinct[row] = key != kNoKey && last[key] == row ? ids.values[row] : -1;
+}
+
+void keep_last_by_claims(Call& call, int32_t* distinct) {
+  const Ids ids = read_ids(call);
+  int32_t* last = call.workspace.take<int32_t>(ids.keys());
+  const Grid grid{blocks_for(ids.rows, 256), 256};
+  if (ids.keys() <= ids.rows) {
+    fill_bytes(last, 0xff, ids.keys() * sizeof(int32_t), call.stream);
+  } else {
+    launch(claim_keys, grid, call.stream, ids, last);
+  }
+  launch(raise_claims, grid, call.stream, ids, last);
+  launch(keep_claimants, grid, call.stream, ids, last, distinct);
+}
+
 // The ids, with -1 for each that comes again later.
 void spread_distinct(Call& call) {
   const Tensor distinct = call.output("distinct");
+  if (call.text("strategy") == "claims") return keep_last_by_claims(call, distinct.as<int32_t>());
   const Runs runs = find_runs(call);
   fill_bytes(distinct.data, 0xff, distinct.bytes(), call.stream);
   launch(keep_last_of_runs, {blocks_for(distinct.size(), 256), 256}, call.stream, runs,

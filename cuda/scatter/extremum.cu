@@ -1,77 +1,10 @@
 // The largest or smallest value of each segment, the first row that holds it, and its gradient.
-#include <limits>
-
-#include "common/atomics.cuh"
-#include "common/runs.cuh"
+#include "scatter/extrema.cuh"
+#include "scatter/narrow.h"
+#include "scatter/strided.cuh"
 
 namespace jax_ext::scatter {
 namespace {
-
-template <typename A>
-constexpr A kLowest =
-    std::is_integral_v<A> ? std::numeric_limits<A>::lowest() : -std::numeric_limits<A>::infinity();
-
-// A minimum is the maximum in the reversed order. This is its own inverse.
-template <typename A>
-__host__ __device__ A reverse_if(bool reversed, A value) {
-  if constexpr (std::is_integral_v<A>) {
-    return reversed ? ~value : value;
-  } else {
-    return reversed ? -value : value;
-  }
-}
-
-// NaN beats every number.
-template <typename A>
-__device__ bool beats(A a, A b) {
-  return !(a <= b) && b == b;
-}
-
-template <typename A>
-struct AtomicExtremum {
-  using Value = A;
-  using Signed = std::conditional_t<sizeof(A) == 4, int, long long>;
-  using Unsigned = std::make_unsigned_t<Signed>;
-  A identity;
-  bool smallest;
-
-  __device__ A combine(A a, A b) const {
-    return beats(reverse_if(smallest, b), reverse_if(smallest, a)) ? b : a;
-  }
-
-  // The bits of positive floats order as signed integers, and those of negative ones order
-  // backwards as unsigned integers. NaN gets the bits that win either way.
-  __device__ void update(A* to, A value) const {
-    Signed bits;
-    memcpy(&bits, &value, sizeof bits);
-    if (value != value) bits = smallest ? -1 : std::numeric_limits<Signed>::max();
-    if (std::is_integral_v<A> || bits >= 0) {
-      auto* word = reinterpret_cast<Signed*>(to);
-      smallest ? atomicMin(word, bits) : atomicMax(word, bits);
-    } else {
-      auto* word = reinterpret_cast<Unsigned*>(to);
-      smallest ? atomicMax(word, Unsigned(bits)) : atomicMin(word, Unsigned(bits));
-    }
-  }
-
-  // There is no vector atomic for this, but most values lose to what a plain read finds there.
-  template <int V>
-  __device__ Vec<A, V> peek(const A* to) const {
-    const auto word = __ldcg(reinterpret_cast<const Word<sizeof(A) * V>*>(to));
-    Vec<A, V> found;
-    memcpy(&found, &word, sizeof found);
-    return found;
-  }
-
-  template <int V>
-  __device__ void update(A* to, const Vec<A, V>& values, const Vec<A, V>& found) const {
-#pragma unroll
-    for (int i = 0; i < V; ++i) {
-      const bool loses = beats(reverse_if(smallest, found[i]), reverse_if(smallest, values[i]));
-      if (!loses) update(to + i, values[i]);
-    }
-  }
-};
 
 template <typename T, int V>
 struct RunExtremum : RowReader<T, V> {
@@ -128,25 +61,30 @@ void find_extrema(Call& call) {
   const int64_t width = data.size() / ids.rows;
   const bool smallest = call.flag("smallest");
 
-  if (call.text("strategy") == "atomics") {
+  const bool screened = call.text("strategy") == "screened";
+  if (screened || call.text("strategy") == "atomics") {
     require(!arg, "atomics cannot tell which row holds an extremum");
     const A worst = reverse_if(smallest, A(kLowest<A>));
     return with_accumulators<T>(call, best, worst, [&](A* table) {
       const AtomicExtremum<A> op{worst, smallest};
       dispatch_vector<kWidest<A>>(width, {data, best}, [&](auto v) {
+        if constexpr (v > 1) {
+          if (screened) return update_rows<v, true>(call, data.as<T>(), width, table, op);
+        }
         update_rows<v>(call, data.as<T>(), width, table, op);
       });
     });
   }
-  const Runs runs = find_runs(call);
+  const Runs runs = runs_or_fallback(call, rank_atomically);
   dispatch_vector<kWidest<A>>(width, {data, best, arg}, [&](auto v) {
     const RunExtremum<T, v> op{
         {data.as<T>(), width}, best.as<T>(), arg.as<int32_t>(), ids.rows_each, smallest};
-    reduce_runs(runs, width / v, op, call);
+    reduce_rows<T, v>(runs, width, op, call);
   });
 }
 
 void segment_extremum(Call& call) {
+  if (call.text("strategy") == "ranks") return rank_atomically(call, {});
   const DType dtype = call.input("data").dtype;
   if (dtype == DType::kI32) return find_extrema<int>(call);
   if (dtype == DType::kI64) return find_extrema<long long>(call);
@@ -184,7 +122,7 @@ void route(Call& call) {
   dispatch_vector<4>(width, {data, best, arg}, [&](auto v) {
     using Value = Vec<Bits, v>;
     const Route<Bits, v> map{best.as<Value>(), arg.as<Vec<int32_t, v>>(), data.as<Value>(), ids};
-    map_rows(ids, width / v, map, call.stream);
+    map_any_rows(call, ids, width / v, map);
   });
 }
 

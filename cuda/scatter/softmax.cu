@@ -1,7 +1,8 @@
 // Sums of exponentials, from which Python makes logsumexp and softmax.
 #include <limits>
 
-#include "common/runs.cuh"
+#include "scatter/narrow.h"
+#include "scatter/strided.cuh"
 
 namespace jax_ext::scatter {
 namespace {
@@ -51,15 +52,17 @@ struct RunExponentials : RowReader<T, V> {
 };
 
 void segment_exponentials(Call& call) {
+  if (call.text("strategy") == "atomics") return add_exponentials(call);
+  if (call.text("strategy") == "peaks") return add_exponentials_below_peaks(call, {});
   const Tensor data = call.input("data"), peak = call.output("peak"), total = call.output("total");
-  const Runs runs = find_runs(call);
+  const Runs runs = runs_or_fallback(call, add_exponentials_below_peaks);
   const int64_t width = data.size() / runs.sorted.rows;
   dispatch_float(data.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     using A = Acc<T>;
     dispatch_vector<kWidest<A>>(width, {data, peak, total}, [&](auto v) {
       const RunExponentials<T, v> op{{data.as<T>(), width}, peak.as<A>(), total.as<A>()};
-      reduce_runs(runs, width / v, op, call);
+      reduce_rows<T, v>(runs, width, op, call);
     });
   });
 }
@@ -98,7 +101,7 @@ void weigh(Call& call, const Tensor& scale, const Tensor& weights) {
       using Wide = Vec<Acc<T>, v>;
       const Weigh<T, v> map{data.as<Value>(), peak.as<Wide>(), scale.as<Wide>(),
                             weights.as<Value>()};
-      map_rows(ids, width / v, map, call.stream);
+      map_any_rows(call, ids, width / v, map);
     });
   });
 }

@@ -1,6 +1,6 @@
 // Adding rows into a table: a new one (segment_sum) or one that is given (spread_add).
 #include "common/atomics.cuh"
-#include "common/runs.cuh"
+#include "scatter/strided.cuh"
 
 namespace jax_ext::scatter {
 namespace {
@@ -34,7 +34,7 @@ void add_runs(Call& call, const Runs& runs, bool onto_table) {
   dispatch_vector<kWidest<T>>(width, {data, table}, [&](auto v) {
     const RunSum<T, v> op{
         {data.as<T>(), width}, {}, table.data, table.dtype != data.dtype, onto_table};
-    reduce_runs(runs, width / v, op, call, onto_table ? Empty::kLeftAlone : Empty::kCleared);
+    reduce_rows<T, v>(runs, width, op, call, onto_table ? Empty::kLeftAlone : Empty::kCleared);
   });
 }
 

@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import _jax, checks
+from jax_ext._core import _jax, checks, trial
 from jax_ext._core.checks import Implementation
 from jax_ext._core.containers import STATIC
 from jax_ext._core.kernel import Arrays
 from jax_ext._core.operation import operation
-from jax_ext._core.segments import plan_operands
-from jax_ext.scatter._plan import Plan, check_plan
+from jax_ext._core.segments import for_sums, plan_operands
+from jax_ext.scatter._plan import Plan, check_plan, kept
 
 Indices = ArrayLike | Sequence[Any] | Plan
 
@@ -55,12 +55,21 @@ class Indexing:
             planned=self.ids.size if "order" in self.arrays else 0,
             deterministic=self.deterministic,
             hinted=self.hinted,
+            strided=trial.enabled(),  # see cuda/scatter/strided.cuh
             **keywords,
         )
 
     def along_axis(self, x: Array, ndim: int) -> Array:
         """`x` with its first axis at `axis`, ready to broadcast against `ndim` axes."""
         return jnp.expand_dims(x, (*range(self.axis), *range(self.axis + x.ndim, ndim)))
+
+    def kept(self, ndim: int) -> Array:
+        """Which rows are not dropped, ready to broadcast against `ndim` axes."""
+        return self.along_axis(kept(self.ids, self.size), ndim)
+
+    def wide(self, data: Array) -> Array:
+        """`data` in the dtype that it is summed in, with zeros in the rows that are dropped."""
+        return for_sums(jnp.where(self.kept(data.ndim), data, 0))
 
 
 def numbers(op: str, name: str, value: Any, *, booleans: bool = False) -> Array:

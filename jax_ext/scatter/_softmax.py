@@ -1,4 +1,4 @@
-"""Logsumexp and softmax within segments, both from each segment's peak and sum of exponentials."""
+"""Logsumexp, softmax and log-softmax, all from each segment's peak and sum of exponentials."""
 
 from typing import Any
 
@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, segments
+from jax_ext._core import checks, segments, trial
 from jax_ext._core.checks import Implementation
-from jax_ext._core.gradients import Differentiable
+from jax_ext._core.gradients import Differentiable, define_jvp
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext._core.signature import Signature
 from jax_ext.scatter import _indexing, _strategy
 from jax_ext.scatter._indexing import Indexing, Indices
 from jax_ext.scatter._plan import kept
@@ -41,20 +42,42 @@ def _weigh_reference(data: Array, ids: Array, peak: Array, scale: Array, **_: An
     return dict(weights=_below_peak(data, ids, peak) * segments.take(scale, ids))
 
 
+def _backward_reference(data: Array, ids: Array, peak: Array, d_total: Array, **_: Any) -> Arrays:
+    return dict(d_data=_below_peak(data, ids, peak) * segments.take(d_total, ids))
+
+
+def _change_reference(data: Array, ids: Array, peak: Array, change: Array, **_: Any) -> Arrays:
+    return dict(total=segments.total(_below_peak(data, ids, peak) * change, ids, len(peak)))
+
+
+# A kernel's peak need not be the maximum, so derivatives of the total go by the peak that it gave.
 _exponentials = Differentiable(
     Kernel(
         "segment_exponentials",
         _shapes,
         _reference,
-        strategy=_strategy.in_order,
+        strategy=_strategy.for_exponentials,
         indexed=segments.longest_axis,
     ),
     wrt=["data"],
     saved=["peak"],
+    reference=_backward_reference,
 )
 _weigh = Kernel(
     "segment_weigh", lambda data, **_: {"weights": (data.shape, data.dtype)}, _weigh_reference
 )
+_change = Kernel(
+    "segment_exponentials_change",
+    lambda peak, **_: {"total": (peak.shape, peak.dtype)},
+    _change_reference,
+    has_handler=False,
+)
+
+
+@define_jvp(_exponentials.forward)
+def _total_jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+    given = operands | dict(peak=results["peak"], change=tangents["data"])
+    return _change(given, **sig.replace(implementation="jnp").options)
 
 
 def _peak_and_total(data: Array, index: Indexing) -> tuple[Array, Array, Array]:
@@ -74,10 +97,29 @@ def _softmax(data: Array, index: Indexing) -> Array:
 def _softmax_jvp(primals: tuple[Array, Indexing], tangents: Any) -> tuple[Array, Array]:
     data, index = primals
     weights = _softmax(data, index)
-    counts = index.along_axis(kept(index.ids, index.size), data.ndim)
-    wide, change = segments.for_sums(weights), segments.for_sums(jnp.where(counts, tangents[0], 0))
-    average = read_rows(sum_rows(wide * change, index), index)
+    wide, change = segments.for_sums(weights), index.wide(tangents[0])
+    average = _average(wide, change, index, fused=trial.enabled())
     return weights, (wide * (change - average)).astype(data.dtype)
+
+
+def _average(weights: Array, values: Array, index: Indexing, fused: bool) -> Array:
+    """For each row, the weighted sum of the values in its segment."""
+    return read_rows(sum_rows(weights * values, index, fused=fused), index, fused=fused)
+
+
+@jax.custom_jvp
+def _log_softmax(data: Array, index: Indexing) -> Array:
+    peak, total, _ = _peak_and_total(data, index)
+    # The peak goes first, so that a large one does not round the logarithm away.
+    below_peak = index.wide(data) - read_rows(peak, index, fused=True)
+    return below_peak - read_rows(jnp.log(total), index, fused=True)
+
+
+@_log_softmax.defjvp
+def _log_softmax_jvp(primals: tuple[Array, Indexing], tangents: Any) -> tuple[Array, Array]:
+    data, index = primals
+    logs, change = _log_softmax(data, index), index.wide(tangents[0])
+    return logs, change - _average(jnp.exp(logs), change, index, fused=True)
 
 
 @_indexing.segment_operation
@@ -134,3 +176,46 @@ def segment_softmax(
         op, x, segment_ids, num_segments, indices_are_sorted, axis, deterministic, implementation
     )
     return _softmax(x, index)
+
+
+@_indexing.segment_operation
+def segment_log_softmax(
+    data: ArrayLike,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    axis: int = 0,
+    deterministic: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """The logarithm of `segment_softmax`, without underflow. It is computed in at least float32.
+
+    Args:
+      data: floats, `[N, ...]` for the default axis.
+      segment_ids: `[N]`, or a `Plan`. Ids with several axes match those of `data` from `axis` on.
+        A row whose id is negative or too large is dropped.
+      num_segments: static. It defaults to the plan's, or outside `jit` to the largest id plus one.
+      indices_are_sorted: a hint. A false one costs time, never correctness.
+      unique_indices: a hint that no strategy needs, accepted as in `jax.ops`.
+      axis: the axis of `data` that the ids index.
+      deterministic: makes the kernels give the same bits on every run, for gradients too.
+      implementation: "cuda", "jnp", or None for the best that the platform has.
+
+    Returns:
+      An array like `data`. A dropped row gives 0, and a segment of all -inf gives -inf.
+
+    Raises:
+      TypeError: if a dtype is wrong, or `num_segments` is missing where the ids are traced.
+      ValueError: if the ids do not match `data`, or an option is out of range.
+
+    >>> segment_log_softmax([0.0, 7.0, 1000.0, 3.0], [2, 0, 2, -1], 3)
+    Array([-1000.,     0.,     0.,     0.], dtype=float32)
+    """
+    op = "segment_log_softmax"
+    (x,) = checks.floats(op, data=data)
+    index = _indexing.segments(
+        op, x, segment_ids, num_segments, indices_are_sorted, axis, deterministic, implementation
+    )
+    return _log_softmax(x, index).astype(x.dtype)

@@ -50,7 +50,7 @@ _distinct = Kernel(
     "spread_distinct",
     lambda ids, **_: {"distinct": (ids.shape, ids.dtype)},
     _distinct_reference,
-    strategy=_strategy.in_order,
+    strategy=_strategy.for_distinct,
     indexed=segments.longest_axis,
 )
 # Its ids must be distinct. Without data, it writes zeros.
@@ -179,6 +179,7 @@ def spread(
     *,
     axis: int = 0,
     run_length: int = 1,
+    unique_indices: bool = False,
     deterministic: bool = False,
     implementation: Implementation = None,
 ) -> Array:
@@ -196,6 +197,8 @@ def spread(
       collection_indices: of the same shape; `i * run_length` by default.
       axis: of both arrays.
       run_length: static.
+      unique_indices: a promise that no two slices land on one place, which spares the search for
+        those that do. If it is false, such a place gets any mixture of them, as in jnp.
       deterministic: makes the kernels give the same bits on every run, for gradients too.
       implementation: "cuda", "jnp", or None for the best that the platform has.
 
@@ -208,8 +211,10 @@ def spread(
     )
     if real is not None:
         targets = targets.replace(arrays=dict(ids=jnp.where(real, targets.ids, -1)))
-    distinct = targets.replace(axis=0).call(_distinct, dict(ids=targets.ids))["distinct"]
-    targets = targets.replace(arrays=dict(ids=distinct))
+    ids = targets.ids
+    if not checks.static_bool("spread", "unique_indices", unique_indices):
+        ids = targets.replace(axis=0).call(_distinct, dict(ids=ids))["distinct"]
+    targets = targets.replace(arrays=dict(ids=ids))
     return targets.call(_write, dict(source=table, data=rows))["table"]
 
 

@@ -3,12 +3,19 @@
 "atomics"    rows stay where they are; hot table rows are combined in shared memory
 "sort"       row numbers are sorted by id, and each run is reduced in registers
 "plan"       the same, with the sort already done
-"presorted"  the same with no sort if the device finds the ids in order, and else "atomics"
+"presorted"  the same with no sort if the device finds the ids in order, and else with atomics
+"screened"   "atomics" for extrema of long segments, with no shared memory unless some ids are hot
+"ranks"      atomics on a value together with its row, which find where an extremum is
+"peaks"      atomics in two passes: for each segment's peak, and then for exponentials below it
+"claims"     atomics on row numbers, which find the last row of each id
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+
+from jax_ext._core import checks, trial
 
 _NARROW = 32  # up to this width, a row's atomics cost less than sorting it
 _NARROW_WITH_PLAN = 16  # and up to this one, less than reading it out of order
@@ -16,6 +23,12 @@ _FEW_VALUES = 2**24  # the atomics for this many take as long as starting a sort
 _CACHED_TABLE = 2**21  # values that stay in the L2 cache, where atomic sums cost a third as much
 _MANY_PER_SEGMENT = 100  # rows, of which few then beat the extremum so far and need an atomic
 _FEW_ROWS = 2**12  # even if all share one id, their atomics take about as long as a launch
+_VECTOR = 4  # values in one atomic
+_NARROW_TERMS = 8  # the width up to which atomics on one value at a time cost less than a sort
+_FEW_TERMS = 2**21  # and this many take as long as starting one
+_SMALL_TABLE = 2**18  # results, whose accumulators take no time to set up and read
+_FEW_EXPONENTIALS = 2**18  # a pass over this many costs less than the launches that would spare it
+_CLAIMS_PER_ROW = 2**10  # entries of scratch memory that each id may cost, in place of a sort
 
 
 def width(data: Any, ids: Any) -> int:
@@ -25,6 +38,20 @@ def width(data: Any, ids: Any) -> int:
 def worthwhile(batch: int, data: Any, ids: Any, deterministic: bool = False, **_: Any) -> bool:
     """A few rows cost only their launch, and XLA launches its own scatter sooner than a handler."""
     return deterministic or data.dtype.itemsize != 4 or batch * ids.size > _FEW_ROWS
+
+
+def on_trial(op: str) -> Callable[..., bool]:
+    """The `worthwhile` rule of an op whose only kernel is on trial."""
+
+    def worthwhile(deterministic: bool, **_: Any) -> bool:
+        if deterministic and not trial.enabled() and not checks.deterministic(op, False):
+            checks.warn(
+                f"{op}: deterministic=True binds only the kernel, which does not run by default. "
+                'Pass implementation="cuda", or set XLA_FLAGS=--xla_gpu_deterministic_ops=true.'
+            )
+        return trial.enabled()
+
+    return worthwhile
 
 
 def in_order(ids: Any, planned: int, **_: Any) -> str:
@@ -39,9 +66,11 @@ def _atomics_suit(
     # In half precision they need a float32 table, which must cost less than a sort would.
     if data.dtype.itemsize == 2 and batch * size * columns > _FEW_VALUES // 2 + 12 * rows:
         return False
+    cached = batch * size * columns <= _CACHED_TABLE
+    if trial.enabled() and columns % _VECTOR:
+        columns *= 2  # these atomics then move one value at a time, where a sort's rows do not
     if planned == ids.size:
         return columns <= _NARROW_WITH_PLAN
-    cached = batch * size * columns <= _CACHED_TABLE
     if cached and not sums and ids.size >= _MANY_PER_SEGMENT * size:
         return True
     cheap = cached and sums and data.dtype == jnp.float32
@@ -59,9 +88,46 @@ def for_sum(deterministic: bool, hinted: bool, **call: Any) -> str:
     return "atomics" if _atomics_suit(sums=True, **call) else ordered
 
 
+def _terms_suit(batch: int, data: Any, ids: Any, size: int, planned: int, **_: Any) -> bool:
+    """Whether to use the atomics of cuda/scatter/terms.cuh, which pass over the table twice."""
+    columns = width(data, ids)
+    if data.dtype.itemsize > 4 or planned == ids.size:
+        return False
+    if size > ids.size and batch * size * columns > _SMALL_TABLE:
+        return False
+    return columns <= _NARROW_TERMS or batch * data.size <= _FEW_TERMS
+
+
+def _skips_sort(hinted: bool, data: Any, ids: Any, size: int, planned: int, **_: Any) -> bool:
+    return hinted and data.dtype.itemsize <= 4 and planned != ids.size and size <= ids.size
+
+
+def for_terms(deterministic: bool, **call: Any) -> str:
+    floats = call["data"].dtype in checks.FLOATS
+    return "atomics" if floats and not deterministic and _terms_suit(**call) else in_order(**call)
+
+
+def for_exponentials(**call: Any) -> str:
+    if not trial.enabled() or call["deterministic"]:
+        return in_order(**call)
+    chosen = for_terms(**call)
+    if chosen == "atomics" and call["batch"] * call["data"].size <= _FEW_EXPONENTIALS:
+        return "peaks"
+    return "presorted" if chosen == "sort" and _skips_sort(**call) else chosen
+
+
 def for_extremum(outputs: tuple[str, ...], **call: Any) -> str:
-    return (
-        "atomics"
-        if "arg" not in outputs and _atomics_suit(sums=False, **call)
-        else in_order(**call)
-    )
+    if "arg" not in outputs:
+        if not _atomics_suit(sums=False, **call):
+            return in_order(**call)
+        long = call["ids"].size >= _MANY_PER_SEGMENT * call["size"]
+        return "screened" if long and trial.enabled() else "atomics"
+    if trial.enabled() and _terms_suit(**call):
+        return "ranks"
+    return "presorted" if trial.enabled() and _skips_sort(**call) else in_order(**call)
+
+
+def for_distinct(ids: Any, size: int, planned: int, **_: Any) -> str:
+    ordered = in_order(ids, planned)
+    fits = size <= _CLAIMS_PER_ROW * ids.size
+    return "claims" if trial.enabled() and ordered == "sort" and fits else ordered

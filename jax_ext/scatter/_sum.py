@@ -21,13 +21,30 @@ def _sum_shapes(data: Any, ids: Any, size: int, unrounded: bool = False, **_: An
     return {"table": (segments.table_shape(data, ids, size), dtype)}
 
 
-gather_kernel = Kernel(
-    "gather",
-    lambda table, ids, **_: {"data": ((*ids.shape, *table.shape[1:]), table.dtype)},
-    lambda table, ids, **_: {"data": segments.take(table, ids)},
-    tables=["table"],
-    indexed=segments.longest_axis,
-)
+def _gather_named(name: str, has_handler: bool) -> Kernel:
+    kernel = Kernel(
+        name,
+        lambda table, ids, **_: {"data": ((*ids.shape, *table.shape[1:]), table.dtype)},
+        lambda table, ids, **_: {"data": segments.take(table, ids)},
+        tables=["table"],
+        indexed=segments.longest_axis,
+        has_handler=has_handler,
+    )
+
+    @define_jvp(kernel)
+    def jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+        return kernel(operands | tangents, **sig.options)
+
+    @define_transpose(kernel)
+    def transpose(sig: Signature, operands: Arrays, linear: Any, cotangents: Arrays) -> Arrays:
+        return sum_kernel(cotangents | operands, **sig.options)
+
+    return kernel
+
+
+gather_kernel = _gather_named("gather", has_handler=True)
+# XLA fuses its own gather into the arithmetic that reads it, so that the rows are never stored.
+_fused_gather = _gather_named("fused_gather", has_handler=False)
 sum_kernel = Kernel(
     "segment_sum",
     _sum_shapes,
@@ -39,16 +56,6 @@ sum_kernel = Kernel(
 )
 
 
-@define_jvp(gather_kernel)
-def _gather_jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
-    return gather_kernel(operands | tangents, **sig.options)
-
-
-@define_transpose(gather_kernel)
-def _gather_transpose(sig: Signature, operands: Arrays, linear: Any, cotangents: Arrays) -> Arrays:
-    return sum_kernel(cotangents | operands, **sig.options)
-
-
 @define_jvp(sum_kernel)
 def _sum_jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
     return sum_kernel(operands | tangents, **sig.options)
@@ -58,16 +65,19 @@ def _sum_jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arrays
 def _sum_transpose(sig: Signature, operands: Arrays, linear: Any, cotangents: Arrays) -> Arrays:
     table = cotangents["table"].astype(linear["data"].dtype)
     options: dict[str, Any] = sig.options | dict(unrounded=False)
-    return gather_kernel(operands | dict(table=table), **options)
+    kernel = _fused_gather if options.get("fused") else gather_kernel
+    return kernel(operands | dict(table=table), **options)
 
 
-def read_rows(table: Array, index: Indexing) -> Array:
-    return index.call(gather_kernel, dict(table=table), row_ndim=index.ids.ndim)["data"]
+def read_rows(table: Array, index: Indexing, fused: bool = False) -> Array:
+    """`fused` is for rows that go straight into elementwise arithmetic."""
+    kernel = _fused_gather if fused else gather_kernel
+    return index.call(kernel, dict(table=table), row_ndim=index.ids.ndim, fused=fused)["data"]
 
 
-def sum_rows(data: Array, index: Indexing, unrounded: bool = False) -> Array:
-    """`unrounded` leaves the sums of half-precision data in float32."""
-    options = dict(row_ndim=index.ids.ndim, unrounded=unrounded)
+def sum_rows(data: Array, index: Indexing, unrounded: bool = False, fused: bool = False) -> Array:
+    """`unrounded` leaves half-precision sums in float32. `fused` is for the transpose's rows."""
+    options = dict(row_ndim=index.ids.ndim, unrounded=unrounded, fused=fused)
     return index.call(sum_kernel, dict(data=data), **options)["table"]
 
 

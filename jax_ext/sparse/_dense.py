@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import scatter
-from jax_ext._core import checks, faults
+from jax_ext._core import checks, faults, trial
 from jax_ext._core.checks import Implementation, OnOverflow
 from jax_ext._core.operation import operation
 from jax_ext.sparse._cells_reference import inside
@@ -67,7 +67,13 @@ def to_dense(
     report_duplicates(op, real.sum() - (owners < len(coords)).sum(), on_overflow)
     message = f"{{count}} rows of coords have a batch past batch_size={batch_size}"
     faults.warn_if(op, (inside(coords, grid) & ~real).sum(), on_overflow, message)
-    dense = scatter.gather(features, owners, implementation=implementation)
+    if trial.enabled():
+        # Only the report then reads `owners`, so under plain jit the one pass over the grid is to
+        # zero it, and the gradient makes none. Reversed, the first row of a cell is the one to win.
+        zeros = jnp.zeros((count, features.shape[1]), features.dtype)
+        dense = scatter.spread(zeros, features[::-1], cells[::-1], implementation=implementation)
+    else:
+        dense = scatter.gather(features, owners, implementation=implementation)
     return dense.reshape(batch_size, *grid, features.shape[1])
 
 

@@ -102,5 +102,8 @@ ENTRIES = [
     segment_entry("max", ["segment_extremum", "segment_extremum_backward"], 4),
     segment_entry("argmin", ["segment_extremum"], 3),
     segment_entry("logsumexp", ["segment_exponentials", "segment_exponentials_backward"], 4),
-    segment_entry("softmax", ["segment_exponentials", "segment_weigh", *LINEAR], 3),
+    segment_entry("softmax", ["segment_exponentials", "segment_weigh", "segment_sum"], 3),
+    segment_entry("log_softmax", ["segment_exponentials", "segment_sum"], 2),
+    segment_entry("prod", ["segment_product"], 3),
+    segment_entry("std", ["segment_moments"], 4),
 ]

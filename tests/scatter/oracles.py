@@ -18,9 +18,8 @@ def _logsumexp(rows):
 def _empty_value(name, dtype):
     if name in ("max", "min") and dtype.kind in "iu":
         return np.iinfo(dtype).min if name == "max" else np.iinfo(dtype).max
-    return dict(sum=0, mean=0, max=-np.inf, min=np.inf, argmax=-1, argmin=-1, logsumexp=-np.inf)[
-        name
-    ]
+    ends = dict(max=-np.inf, min=np.inf, logsumexp=-np.inf)
+    return (ends | dict(sum=0, mean=0, std=0, prod=1, argmax=-1, argmin=-1))[name]
 
 
 def segment(name, data, ids, size, axis=0):
@@ -29,11 +28,12 @@ def segment(name, data, ids, size, axis=0):
     data = data if data.dtype.kind in "iu" else data.astype(np.float64)
     rows, members = _by_segment(data, ids, size, axis)
     with np.errstate(all="ignore"):
-        if name == "softmax":
+        if name.endswith("softmax"):
             result = np.zeros_like(rows)
             for own in filter(len, members):
                 total = _logsumexp(rows[own])
-                result[own] = np.where(total == -np.inf, 0, np.exp(rows[own] - total))
+                logs = np.where(total == -np.inf, -np.inf, rows[own] - total)
+                result[own] = np.exp(logs) if name == "softmax" else logs
             return np.moveaxis(result, 0, axis).reshape(data.shape)
         dtype = np.int32 if name.startswith("arg") else data.dtype
         result = np.full((size, *rows.shape[1:]), _empty_value(name, data.dtype), dtype)

@@ -24,8 +24,8 @@ def draw_ids(rng, pattern, count, size):
 
 @contextlib.contextmanager
 def as_if_large():
-    """Wide rows are sorted, however few they are."""
+    """The strategies are those for many rows, so wide ones are sorted."""
     jax.clear_caches()
-    with mock.patch.object(_strategy, "_FEW_VALUES", 0):
+    with mock.patch.multiple(_strategy, _FEW_VALUES=0, _FEW_TERMS=0, _FEW_EXPONENTIALS=0):
         yield
     jax.clear_caches()

@@ -111,3 +111,14 @@ def test_a_huge_run_length_allocates_nothing(op):
     with pytest.raises(ValueError, match=f"run_length need {2**40} elements"):
         op(source, collection, starts, run_length=2**30)
     assert op(source, collection, starts, starts - 2, run_length=2**30)[2] == 1
+
+
+@both_paths
+def test_a_promise_of_unique_indices_changes_no_result(implementation):
+    source, rows, ids = np.arange(12.0).reshape(6, 2), -np.arange(8.0).reshape(4, 2), [5, -1, 0, 6]
+    options = dict(unique_indices=True, implementation=implementation)
+    found, pull = jax.vjp(lambda *x: scatter.spread(*x, ids, **options), source, rows)
+    assert_close(found, oracles.spread(source, rows, ids), 0)
+    d_source, d_rows = pull(jnp.ones((6, 2)))
+    assert d_source[:, 0].tolist() == [0, 1, 1, 1, 1, 0]
+    assert d_rows[:, 0].tolist() == [1, 0, 1, 0]

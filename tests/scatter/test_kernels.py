@@ -25,6 +25,8 @@ def check_reduction(name, rows, width, size, dtype, *, planned=False, **options)
 
     rng, run = np.random.default_rng(0), jax.jit(jax.vmap(reduce))
     data = (rng.normal(size=(2, rows, width)) * 3).astype(jnp.dtype(dtype))
+    if name == "prod" and data.dtype.kind not in "iu":  # near 1 or -1, and a few zeros
+        data = np.where(data > 10, 0, np.sign(data) * (1 + data / 256)).astype(data.dtype)
     for pattern in PATTERNS:
         ids = draw_ids(rng, pattern, 2 * rows, size).reshape(2, rows)
         expected = np.stack([oracles.segment(name, *x, size) for x in zip(data, ids, strict=True)])
@@ -49,6 +51,22 @@ def check_reduction(name, rows, width, size, dtype, *, planned=False, **options)
         ("argmin", 1201, 20, 9, "bfloat16", {}),
         ("logsumexp", 5003, 1, 9, "float32", {}),
         ("softmax", 1201, 12, 9, "float16", dict(planned=True)),
+        ("max", 120_001, 4, 1200, "float32", {}),
+        ("argmax", 9001, 1, 700, "float32", {}),
+        ("argmax", 3001, 3, 40, "int32", {}),
+        ("argmin", 301, 67, 11, "float16", {}),
+        ("argmin", 1201, 20, 9, "bfloat16", dict(planned=True)),
+        ("logsumexp", 5003, 1, 9, "float32", dict(deterministic=True)),
+        ("softmax", 9001, 1, 700, "float32", {}),
+        ("log_softmax", 2003, 3, 30, "bfloat16", {}),
+        ("prod", 5003, 1, 700, "float32", {}),
+        ("prod", 1201, 5, 9, "float16", {}),
+        ("prod", 1201, 12, 9, "float32", dict(deterministic=True)),
+        ("prod", 1201, 7, 400, "int32", {}),
+        ("std", 5003, 1, 700, "float32", {}),
+        ("std", 1201, 5, 9, "bfloat16", {}),
+        ("std", 2003, 12, 9, "float16", dict(planned=True)),
+        ("std", 1201, 131, 30, "float64", {}),
     ],
 )
 def test_reductions(name, rows, width, size, dtype, options):
@@ -64,6 +82,57 @@ def test_wide_rows_are_sorted(name, dtype):
         check_reduction(name, 900, 40, 17, dtype)
 
 
+@pytest.mark.hostile
+@pytest.mark.parametrize(
+    ("name", "width", "dtype"),
+    [
+        ("sum", 13, "float32"),
+        ("mean", 131, "bfloat16"),
+        ("argmax", 81, "float16"),
+        ("softmax", 17, "float32"),
+    ],
+)
+def test_odd_widths(name, width, dtype):
+    check_reduction(name, 1301, width, 17, dtype, planned=True, deterministic=True)
+
+
+@pytest.mark.hostile
+@pytest.mark.parametrize("name", ["argmax", "logsumexp"])
+def test_the_hint_is_checked(name):
+    with as_if_large():
+        check_reduction(name, 900, 40, 17, "float32", indices_are_sorted=True)
+
+
+@pytest.mark.hostile
+@pytest.mark.parametrize("shift", [-1e9, -95.0, -50.0, 60.0, 95.0, 1e6])
+def test_one_segment_beyond_plain_exponentials(shift):
+    rng = np.random.default_rng(6)
+    ids = draw_ids(rng, "hostile", 3001, 50)
+    data = np.float32(rng.normal(size=3001) + shift * (ids == 7))
+    with as_if_large():
+        found = scatter.segment_softmax(data, ids, 50, **CUDA)
+    assert_close(found, oracles.segment("softmax", np.float64(data) - shift * (ids == 7), ids, 50))
+
+
+@pytest.mark.hostile
+@pytest.mark.parametrize(("size", "planned"), [(97, False), (97, True), (7001, False)])
+def test_the_last_of_equal_targets_wins(size, planned):
+    rng = np.random.default_rng(7)
+    source, rows = np.full(size, -1, np.int32), np.arange(5003, dtype=np.int32)
+    where = lambda ids: scatter.plan(ids, size, **CUDA) if planned else ids
+    run = jax.jit(jax.vmap(lambda ids: scatter.spread(source, rows, where(ids), **CUDA)))
+    for pattern in PATTERNS:
+        ids = draw_ids(rng, pattern, 2 * 5003, size).reshape(2, -1)
+        assert_close(run(ids), np.stack([oracles.spread(source, rows, x) for x in ids]))
+
+
+@pytest.mark.hostile
+@pytest.mark.parametrize(("width", "dtype"), [(1, "float32"), (5, "bfloat16")])
+def test_exponentials_in_one_pass(width, dtype):
+    with as_if_large():
+        check_reduction("logsumexp", 5003, width, 700, dtype)
+
+
 @pytest.mark.parametrize(("before", "after"), [(0, 0), (70, 0), (0, 70), (70, 70)])
 def test_sorted_ids_with_padding_at_either_end(before, after):
     rng = np.random.default_rng(5)
@@ -77,9 +146,10 @@ def test_sorted_ids_with_padding_at_either_end(before, after):
 
 @pytest.mark.hostile
 @pytest.mark.parametrize("name", ["max", "logsumexp"])
-def test_gradients(name):
+@pytest.mark.parametrize("width", [5, 19])
+def test_gradients(name, width):
     rng = np.random.default_rng(1)
-    data, ids = rng.normal(size=(777, 5)).astype("f4"), draw_ids(rng, "hostile", 777, 9)
+    data, ids = rng.normal(size=(777, width)).astype("f4"), draw_ids(rng, "hostile", 777, 9)
     total = lambda x: getattr(scatter, f"segment_{name}")(x, ids, 9, **CUDA).sum()
     if name == "max":
         expected = oracles.gather(oracles.segment("argmax", data, ids, 9) + 1, ids)
@@ -92,7 +162,14 @@ def test_gradients(name):
 @pytest.mark.hostile
 @pytest.mark.parametrize(
     ("width", "dtype"),
-    [(3, "int8"), (5, "bfloat16"), (259, "float32"), (2, "int32"), (12, "float32")],
+    [
+        (3, "int8"),
+        (5, "bfloat16"),
+        (259, "float32"),
+        (2, "int32"),
+        (12, "float32"),
+        (33, "bfloat16"),
+    ],
 )
 def test_copies(width, dtype):
     rng = np.random.default_rng(2)
@@ -147,3 +224,10 @@ def test_more_than_2_to_the_31_elements():
         sums = scatter.segment_sum(data, ids, size, hint, **CUDA)
         np.testing.assert_allclose(np.asarray(sums, np.float64), expected, rtol=2**-7)
     assert (scatter.segment_argmax(data, ids, size, **CUDA)[last] == rows - 1).all()
+    deviations = np.asarray(scatter.segment_std(data, ids, size, **CUDA), np.float64)
+    np.testing.assert_allclose(deviations[last], 2**24 / np.sqrt(rows / size), rtol=2**-6)
+    assert not np.delete(deviations, last, 0).any()
+    alone = jnp.where(jnp.arange(rows) == rows - 1, 0, -1)
+    assert (scatter.segment_prod(data, alone, 1, **CUDA) == 2**24).all()
+    narrow, ids = data.reshape(-1, 8), jnp.arange(16 * rows) // 2**14
+    assert (scatter.segment_argmax(narrow, ids, 2**14 + 1, **CUDA)[-1] == 16 * (rows - 1)).all()

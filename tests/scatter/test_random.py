@@ -50,13 +50,26 @@ class Case:
 
 @pytest.mark.parametrize(
     "names",
-    [("sum", "mean"), ("max", "min", "argmax", "argmin"), ("logsumexp", "softmax")],
+    [
+        ("sum", "mean"),
+        ("max", "min", "argmax", "argmin"),
+        ("logsumexp", "softmax", "log_softmax"),
+        ("std",),
+    ],
     ids=lambda n: n[0],
 )
 def test_segments(seed, names):
     case = Case([seed, len(names[0]), len(names)])
     op = getattr(scatter, f"segment_{case.rng.choice(names)}")
     case.check(lambda x, ids, **options: op(x, ids, case.size, case.hinted, **options), [case.rows])
+
+
+def test_products(seed):
+    """Factors near 1, so that no product leaves the range of float16, and some zeros."""
+    case = Case([seed, 1])
+    factors = lambda x: jnp.where(x > 2.5, 0, 1 + x / 64)
+    prod = lambda x, ids, **options: scatter.segment_prod(factors(x), ids, case.size, **options)
+    case.check(prod, [case.rows])
 
 
 def test_gather(seed):

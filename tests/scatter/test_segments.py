@@ -15,6 +15,7 @@ from tests.scatter import oracles
 from tests.support import assert_close, both_paths, every_path, precision_of
 
 NAMES = ("sum", "mean", "max", "min", "argmax", "argmin", "logsumexp", "softmax")
+NAMES += ("log_softmax", "prod", "std")
 INF, NAN = np.inf, np.nan
 
 
@@ -59,7 +60,7 @@ def test_half_precision_sums_in_float32(implementation):
     ids=arrays(np.int32, 14, elements=st.integers(-1, 7)),
 )
 def test_ties_nan_and_infinities(implementation, data, ids):
-    names = NAMES[:-1]
+    names = tuple(name for name in NAMES if not name.endswith("softmax"))
     found = reduce_all(data, ids, 7, names, implementation=implementation)
     assert_close(found, [oracles.segment(name, data, ids, 7) for name in names], floor=1)
 
@@ -88,10 +89,11 @@ def test_integers_over_their_whole_range(implementation, dtype):
     limits, rng = np.iinfo(dtype), np.random.default_rng(0)
     data = rng.integers(limits.min, limits.max, (12, 2), dtype, endpoint=True)
     data[:2] = np.array([[limits.min], [limits.max]], dtype)
-    ids, names = np.r_[0, 1, rng.integers(2, 4, 10)], ("sum", "max", "min", "argmax", "argmin")
+    ids = np.r_[0, 1, rng.integers(2, 4, 10)]
+    names = ("sum", "prod", "max", "min", "argmax", "argmin")
     with precision_of(dtype):
         found = reduce_all(data, ids, 5, names, implementation=implementation)
-    assert [y.dtype for y in found[:3]] == [dtype] * 3
+    assert [y.dtype for y in found[:4]] == [dtype] * 4
     assert_close(found, [oracles.segment(name, data, ids, 5) for name in names])
 
 
@@ -142,6 +144,7 @@ def test_num_segments_defaults_as_in_jax_ops():
         (lambda: scatter.segment_max([1], [0], axis=1), ValueError, "segment_max: axis is 1"),
         (lambda: scatter.segment_sum([1j], [0]), TypeError, "data has dtype complex64"),
         (lambda: scatter.segment_mean([1], [0]), TypeError, "segment_mean: data has dtype int32"),
+        (lambda: scatter.segment_std([1.0], [0], ddof=-1), ValueError, "segment_std: ddof is -1"),
         (lambda: scatter.segment_sum([1], [0], 1, "yes"), TypeError, "indices_are_sorted is 'yes'"),
     ],
 )

@@ -1,0 +1,123 @@
+"""The standard deviation of each segment."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ext._core import checks, segments
+from jax_ext._core.checks import Implementation
+from jax_ext._core.kernel import Arrays, Kernel, Shapes
+from jax_ext.scatter import _indexing, _strategy
+from jax_ext.scatter._indexing import Indexing, Indices
+from jax_ext.scatter._sum import read_rows, sum_rows
+
+# If correcting for the mean's rounding leaves less than this share of a sum of squares, then what
+# is left is rounding too, and the values are equal.
+_NOISE = 2.0**-10
+_RESULTS = ("variance", "mean", "count")
+
+
+def _shapes(data: Any, ids: Any, size: int, **_: Any) -> Shapes:
+    shape = segments.table_shape(data, ids, size)
+    return dict.fromkeys(_RESULTS, (shape, checks.accumulator(data.dtype)))
+
+
+def _per_degree(x: Array, count: Array, ddof: int) -> Array:
+    """`x` over the degrees of freedom, or times 0 where there are none."""
+    return x * jnp.where(count > ddof, 1 / jnp.maximum(count - ddof, 1), 0)
+
+
+def _reference(data: Array, ids: Array, size: int, ddof: int, **_: Any) -> Arrays:
+    values = segments.for_sums(data)
+    sums = segments.total(values, ids, size)
+    count = segments.total(jnp.ones_like(ids), ids, size).astype(sums.dtype)
+    count = jnp.broadcast_to(segments.against(count, sums), sums.shape)
+    # The barrier keeps XLA from rounding it one way for the gaps, and another for the result.
+    rough = jax.lax.optimization_barrier(sums / jnp.maximum(count, 1))
+    gaps = values - segments.read_rows(rough, ids)
+    drift, squares = segments.total(gaps, ids, size), segments.total(gaps * gaps, ids, size)
+    shift = drift / jnp.maximum(count, 1)
+    corrected = squares - drift * shift
+    corrected = jnp.where(corrected < _NOISE * squares, 0, corrected)
+    return dict(variance=_per_degree(corrected, count, ddof), mean=rough + shift, count=count)
+
+
+_moments_kernel = Kernel(
+    "segment_moments",
+    _shapes,
+    _reference,
+    optional=["mean", "count"],
+    worthwhile=_strategy.on_trial("segment_std"),
+    strategy=_strategy.for_terms,
+    indexed=segments.longest_axis,
+)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _moments(data: Array, index: Indexing, ddof: int) -> tuple[Array, ...]:
+    found = index.call(_moments_kernel, dict(data=data), ddof=ddof)
+    return tuple(found[name] for name in _RESULTS)
+
+
+@_moments.defjvp
+def _moments_jvp(ddof: int, primals: tuple[Array, Indexing], tangents: Any) -> Any:
+    data, index = primals
+    _, mean, count = found = _moments(data, index, ddof)
+    gaps, change = index.wide(data) - read_rows(mean, index, fused=True), index.wide(tangents[0])
+    d_variance = _per_degree(2 * sum_rows(gaps * change, index, fused=True), count, ddof)
+    d_mean = _per_degree(sum_rows(change, index, fused=True), count, 0)
+    return found, (d_variance, d_mean, jnp.zeros_like(count))
+
+
+@_indexing.segment_operation
+def segment_std(
+    data: ArrayLike,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    ddof: int = 0,
+    axis: int = 0,
+    deterministic: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """The standard deviation of each segment.
+
+    The squares about the mean are summed in at least float32, and a large mean costs no digits.
+
+    Args:
+      data: floats, `[N, ...]` for the default axis.
+      segment_ids: `[N]`, or a `Plan`. Ids with several axes match those of `data` from `axis` on.
+        A row whose id is negative or too large is dropped.
+      num_segments: static. It defaults to the plan's, or outside `jit` to the largest id plus one.
+      indices_are_sorted: a hint. A false one costs time, never correctness.
+      unique_indices: a hint that no strategy needs, accepted as in `jax.ops`.
+      ddof: static. The squares are divided by the number of rows less this, as in `jnp.std`.
+      axis: the axis of `data` that the ids index.
+      deterministic: makes the kernels give the same bits on every run, for gradients too.
+      implementation: "cuda", "jnp", or None for the best that the platform has.
+
+    Returns:
+      `[num_segments, ...]`, in the dtype of `data`. A segment of equal values, or of at most
+      `ddof` rows, gives 0 with gradient 0.
+
+    Raises:
+      TypeError: if a dtype is wrong, or `num_segments` is missing where the ids are traced.
+      ValueError: if the ids do not match `data`, or an option is out of range.
+
+    >>> segment_std([1.0, 2.0, 4.0], [2, 0, 2], 3)
+    Array([0. , 0. , 1.5], dtype=float32)
+    """
+    op = "segment_std"
+    (x,) = checks.floats(op, data=data)
+    index = _indexing.segments(
+        op, x, segment_ids, num_segments, indices_are_sorted, axis, deterministic, implementation
+    )
+    variance = _moments(x, index, checks.static_int(op, "ddof", ddof))[0]
+    flat = variance == 0
+    return jnp.where(flat, 0, jnp.sqrt(jnp.where(flat, 1, variance))).astype(x.dtype)
