@@ -1,60 +1,27 @@
 // The backward pass goes by pixel. A few lanes keep its context row and that row's gradient in
 // registers, and walk along its ray. A warp holds pixels of one image column, whose rays mostly
 // cross the same cells, so that they share their reads of the cells' gradients.
-#include "bev/frustum.cuh"
+#include "bev/patch.cuh"
 
 namespace jax_ext::bev {
 namespace {
 
-constexpr int kPatch = 4;  // a block covers kPatch x kPatch pixels
-constexpr int kPixels = kPatch * kPatch;
-constexpr int kLanes = kWarpSize / kPatch;  // for each pixel
-constexpr int kPieces = 3;                  // for each lane; more channels take more passes
-constexpr int kDepths = 32;                 // staged at a time
-constexpr int kThreads = kPixels * kLanes;
+constexpr int kPieces = 3;   // for each lane; more channels take more passes
+constexpr int kDepths = 32;  // staged at a time
 
-template <typename T>
-struct Gradients {
-  const T* depth;
-  const T* context;
-  const T* d_pooled;
-  T* d_depth;       // may be null
-  T* d_context;     // may be null
-  Acc<T>* partial;  // d_depth over the channels of the passes so far
-};
-
-// The pixels of the calling block, numbered down the columns.
-struct Patch {
-  Frustum frustum;
-  int image, top, left;
-
-  __device__ explicit Patch(const Frustum& frustum) : frustum(frustum) {
-    const int across = ceil_div(frustum.width, kPatch), down = ceil_div(frustum.height, kPatch);
-    left = blockIdx.x % across * kPatch;
-    top = blockIdx.x / across % down * kPatch;
-    image = blockIdx.x / across / down;
-  }
-
-  // The place of a pixel in plane `plane` of an array of [height, width] planes; -1 outside.
-  __device__ int place(int plane, int pixel) const {
-    const int y = top + pixel % kPatch, x = left + pixel / kPatch;
-    const bool inside = y < frustum.height && x < frustum.width;
-    return inside ? (plane * frustum.height + y) * frustum.width + x : -1;
-  }
-
-  // Calls `fn(step, pixel, point)` for kDepths depths from `first`, adjacent threads taking
-  // adjacent points. `point` is -1 outside the frustum.
-  template <typename Fn>
-  __device__ void for_points(int first, Fn&& fn) const {
-    const int pixel = threadIdx.x % kPatch * kPatch + threadIdx.x / kPatch % kPatch;
+// Calls `fn(step, pixel, point)` for kDepths depths from `first`, adjacent threads taking
+// adjacent points. `point` is -1 outside the frustum.
+template <typename Fn>
+__device__ void for_points(const Patch& patch, int first, Fn&& fn) {
+  const int pixel = Patch::staged_pixel();
 #pragma unroll
-    for (int i = 0; i < kDepths * kPixels; i += kThreads) {
-      const int step = (i + threadIdx.x) / kPixels;
-      const bool inside = first + step < frustum.depths;
-      fn(step, pixel, inside ? place(image * frustum.depths + first + step, pixel) : -1);
-    }
+  for (int i = 0; i < kDepths * kPixels; i += kThreads) {
+    const int step = (i + threadIdx.x) / kPixels;
+    const bool inside = first + step < patch.frustum.depths;
+    fn(step, pixel,
+       inside ? patch.place(patch.image * patch.frustum.depths + first + step, pixel) : -1);
   }
-};
+}
 
 template <typename T, int V>
 __global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 8 : 1)
@@ -77,7 +44,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 8 : 1)
     }
 
     for (int first = 0; first < frustum.depths; first += kDepths) {
-      patch.for_points(first, [&](int step, int at, int point) {
+      for_points(patch, first, [&](int step, int at, int point) {
         const int cell = point < 0 ? kNoKey : ids.key(point);
         const A weight = point < 0 ? A(0) : static_cast<A>(g.depth[point]);
         cells[step][at] = cell;
@@ -111,14 +78,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 8 : 1)
       }
       __syncthreads();
 
-      patch.for_points(first, [&](int step, int at, int point) {
+      for_points(patch, first, [&](int step, int at, int point) {
         if (point < 0 || !g.d_depth) return;
-        const A dot = dots[step][at] + (pass > 0 ? g.partial[point] : A(0));
-        if (pass + kLanes * kPieces * V < channels) {
-          g.partial[point] = dot;
-        } else {
-          g.d_depth[point] = static_cast<T>(dot);
-        }
+        g.add_to_depth(point, dots[step][at], pass <= 0, pass + kLanes * kPieces * V >= channels);
       });
     }
 
@@ -135,8 +97,6 @@ void lift_splat_backward(Call& call) {
   const Ids ids = read_ids(call);
   const Tensor context = call.input("context"), d_pooled = call.input("d_pooled");
   const Tensor d_context = call.output("d_context");
-  const int64_t patches =
-      frustum.images * ceil_div(frustum.height, kPatch) * ceil_div(frustum.width, kPatch);
   dispatch_float(call.input("depth").dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     T* d_depth = call.output("d_depth").as<T>();
@@ -149,7 +109,10 @@ void lift_splat_backward(Call& call) {
     const Gradients<T> g{call.input("depth").as<T>(), context.as<T>(), d_pooled.as<T>(), d_depth,
                          d_context.as<T>(),           partial};
     dispatch_vector<kWidest<Acc<T>>>(frustum.channels, {context, d_pooled, d_context}, [&](auto v) {
-      launch(walk_rays<T, v>, {blocks_for(patches, 1), kThreads}, call.stream, ids, frustum, g);
+      if constexpr (v == 4) {
+        if (call.text("strategy") == "columns") return pull_back_columns(call, frustum, g);
+      }
+      launch(walk_rays<T, v>, {Patch::blocks(frustum), kThreads}, call.stream, ids, frustum, g);
     });
   });
 }

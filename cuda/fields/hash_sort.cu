@@ -1,4 +1,4 @@
-// A counting sort of points into the bins of a Z curve.
+// Sorting points into the bins of a Z curve: by counting, or more slowly in a repeatable order.
 #include "common/sort.h"
 #include "fields/hash_points.cuh"
 
@@ -35,14 +35,42 @@ __global__ void move_points(Points<P, D> points, const int32_t* starts, const in
 }
 
 template <typename P, int D>
+__global__ void number_points(Points<P, D> points, uint32_t* keys, int32_t* places) {
+  const int64_t place = global_thread(), table = blockIdx.y;
+  if (place >= points.count) return;
+  keys[table * points.count + place] = table << kBinBits | points.at(table, place).bin();
+  places[table * points.count + place] = place;
+}
+
+template <typename P, int D>
+__global__ void fetch_points(Points<P, D> points, const int32_t* places, uint32_t* sorted) {
+  const int64_t table = blockIdx.y, at = table * points.count + global_thread();
+  if (global_thread() < points.count) store_point(sorted, at, points.at(table, places[at]));
+}
+
+// The points of one bin keep their order, where atomics would rank them differently on each run.
+template <typename P, int D>
+void sort_stably(Call& call, const Points<P, D>& points, const Grid& grid) {
+  const int64_t count = call.batch() * points.count;
+  auto* keys = call.workspace.take<uint32_t>(2 * count);
+  auto* places = call.workspace.take<int32_t>(2 * count);
+  launch(number_points<P, D>, grid, call.stream, points, keys, places);
+  sort_pairs(keys, keys + count, places, places + count, count,
+             bits_for((call.batch() << kBinBits) - 1), call.workspace, call.stream);
+  launch(fetch_points<P, D>, grid, call.stream, points, places + count,
+         call.output("sorted").as<uint32_t>());
+}
+
+template <typename P, int D>
 void sort_points(Call& call) {
   static_assert(sizeof(Point<P, D>) == 4 * sizeof(P));  // as Python allocates them
   const Points<P, D> points = points_of<P, D>(call);
+  Grid grid = {blocks_for(points.count, kThreads), kThreads};
+  grid.blocks.y = call.batch();
+  if (call.flag("stable")) return sort_stably(call, points, grid);
   const int64_t bins = call.batch() << kBinBits;
   auto* ranks = call.workspace.take<int32_t>(call.batch() * points.count);
   auto* starts = call.workspace.take<int32_t>(bins);
-  Grid grid = {blocks_for(points.count, kThreads), kThreads};
-  grid.blocks.y = call.batch();
   fill_bytes(starts, 0, bins * sizeof(int32_t), call.stream);
   launch(rank_points<P, D>, grid, call.stream, points, starts, ranks);
   exclusive_sum(starts, starts, bins, call.workspace, call.stream);

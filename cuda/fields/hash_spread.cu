@@ -233,15 +233,22 @@ void spread_into(const Tensor& table, Call& call) {
            call.input("encoded").as<P>(), sums, windows);
   };
   fill_bytes(table.data, 0, table.bytes(), call.stream);
-  if (call.text("strategy") != "fixed point") return add_to(AtomicSums<P>{table.as<P>()});
+  const std::string_view strategy = call.text("strategy");
+  if (strategy == "given" || strategy == "sorted") return add_to(AtomicSums<P>{table.as<P>()});
+  const auto add_exactly = [&](FixedPointSums<P> sums) {
+    if constexpr (std::is_same_v<P, float> && V == 2 && D < 4) {
+      if (strategy == "stably sorted") return add_to(PairedFixedPointSums{sums});
+    }
+    add_to(sums);
+  };
 
   // Every corner of every term of every point may land on one entry. Two bits are spare.
   const int64_t most = (call.rows() << D) * ceil_div(layout.terms, 3);
   FixedPointSums<P> sums = {table.as<P>(), nullptr, 61 - bits_for(most)};
-  add_to(sums);
+  add_exactly(sums);
   sums.sums = call.workspace.take<unsigned long long>(table.size());
   fill_bytes(sums.sums, 0, table.size() * sizeof(*sums.sums), call.stream);
-  add_to(sums);
+  add_exactly(sums);
   launch(to_floats<P>, {blocks_for(table.size(), kThreads), kThreads}, call.stream, sums,
          table.size());
 }

@@ -1,4 +1,4 @@
-// Two ways for the threads of hash_spread.cu to add to the table. Each has `add(at, terms)`.
+// The ways for the threads of hash_spread.cu to add to the table. Each has `add(at, terms)`.
 #pragma once
 
 #include "fields/hash_points.cuh"
@@ -64,6 +64,26 @@ struct FixedPointSums {
     if (isfinite(bound))
       return ldexp(static_cast<P>(static_cast<long long>(sums[at])), -shift(bound));
     return sums[at] == kPlusInfinity ? bound : sums[at] == kMinusInfinity ? -bound : P(NAN);
+  }
+};
+
+// The same sums of float pairs, in fewer trips to L2. One read gets both bounds, and the first pass
+// needs an atomic only for the few terms that exceed them.
+struct PairedFixedPointSums {
+  FixedPointSums<float> single;
+
+  __device__ void add(int64_t at, const Vec<float, 2>& terms) const {
+    const float2 both = __ldcg(reinterpret_cast<const float2*>(single.largest + at));
+#pragma unroll
+    for (int f = 0; f < 2; ++f) {
+      const float bound = f ? both.y : both.x;
+      if (single.sums && isfinite(bound) && terms[f] != 0) {
+        const long long units = llrintf(ldexpf(terms[f], single.shift(bound)));
+        atomicAdd(single.sums + at + f, static_cast<unsigned long long>(units));
+      } else if (single.sums ? !isfinite(terms[f]) : !(fabsf(terms[f]) <= bound)) {
+        single.add(at + f, terms[f]);
+      }
+    }
   }
 };
 

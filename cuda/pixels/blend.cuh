@@ -252,6 +252,14 @@ __global__ void __launch_bounds__(Patches<2, Fine::kRun>::kThreads, Fine::kResid
   }
 }
 
+// How far ahead to prefetch: enough to cover the memory's latency, and little enough to stay in the
+// L2 cache.
+template <typename Fine>
+int rows_ahead(const Fine& fine) {
+  constexpr int64_t kLeadBytes = 3 << 20;
+  return kLeadBytes / (int64_t{Fine::kPixelBytes} * fine.count * fine.extent().width);
+}
+
 // Launches the kernels above for the frames of one call.
 template <typename Format>
 struct Blender {
@@ -318,13 +326,9 @@ struct Blender {
   template <typename Fine, typename Result>
   void mix(const Fine& fine, const Level<Format>& coarse, const Blended<Format>& blended,
            const Result& result) const {
-    // Far enough ahead to cover the memory's latency, and little enough to stay in the L2 cache.
-    constexpr int64_t kLeadBytes = 3 << 20;
-    const int64_t row_bytes = int64_t{Fine::kPixelBytes} * fine.count * fine.extent().width;
-    const int lead = static_cast<int>(kLeadBytes / row_bytes);
     const Patches<2, Fine::kRun> patches(fine.extent());
     launch(mix_level<Fine, Format, Result>, patches.grid(frames), call.stream, fine, coarse,
-           blended, result, patches, lead, wrap);
+           blended, result, patches, rows_ahead(fine), wrap);
   }
 };
 

@@ -1,5 +1,6 @@
 // Weighted sums of per-sample values along rays, for any number of channels.
 #include "rays/tile_scan.cuh"
+#include "rays/wide.h"
 
 namespace jax_ext::rays {
 namespace {
@@ -102,6 +103,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 void accumulate(Call& call) {
+  if (call.text("strategy") == "rows") return accumulate_wide(call);
   const Tensor weights = call.input("weights"), totals = call.output("totals");
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
@@ -113,6 +115,7 @@ void accumulate(Call& call) {
 }
 
 void accumulate_backward(Call& call) {
+  if (call.text("strategy") == "rows") return accumulate_wide_backward(call);
   const Tensor weights = call.input("weights");
   const Layout layout = reuse_tiles(call, weights, false);
   dispatch_float(weights.dtype, [&](auto tag) {

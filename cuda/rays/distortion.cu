@@ -1,7 +1,10 @@
 #include "rays/distortion.cuh"
+#include "rays/lookahead.cuh"
 
 namespace jax_ext::rays {
 namespace {
+
+constexpr int kLead = lead_for(3 * sizeof(float));
 
 template <typename T>
 struct Inputs {
@@ -24,13 +27,16 @@ struct Samples {
         previous_t(tile.load_previous(in.ts)) {}
 };
 
-template <typename T>
+template <typename T, int Lead>
 __global__ void __launch_bounds__(kThreads, occupancy<T>(4))
     distortion_kernel(const __grid_constant__ Layout layout, Inputs<T> in, T* loss) {
   using V = Acc<T>;
   Tile tile(layout, false);
   Samples<T> s(tile, in);
+  const Lookahead<Lead> ahead(tile);
+  ahead.prefetch_samples(in.weights, in.deltas, in.ts);
   if (!tile.find_rays()) return;
+  ahead.prefetch_rays();
   tile.blank(V(0), s.weights);
   const Items<T> terms =
       distortion_terms<0>(tile, s.weights, s.deltas, gaps_of(tile, s.ts, s.previous_t));
@@ -40,14 +46,17 @@ __global__ void __launch_bounds__(kThreads, occupancy<T>(4))
 }
 
 // Gradients to deltas and ts are rarely wanted and cost registers, so they are `WithGeometry`.
-template <typename T, bool WithGeometry>
+template <typename T, bool WithGeometry, int Lead = 0>
 __global__ void __launch_bounds__(kThreads, occupancy<T>(WithGeometry ? 2 : 4))
     distortion_backward_kernel(const __grid_constant__ Layout layout, Inputs<T> in, const T* d_loss,
                                T* d_weights, T* d_deltas, T* d_ts) {
   using V = Acc<T>;
   Tile tile(layout, true);
   Samples<T> s(tile, in);
+  const Lookahead<-Lead> ahead(tile);
+  ahead.prefetch_samples(in.weights, in.deltas, in.ts);
   if (!tile.find_rays([&](int64_t ray) { prefetch_to_l1(d_loss + ray); })) return;
+  ahead.prefetch_rays();
   tile.blank(V(0), s.weights);
   Items<T> by_weights, by_deltas, by_ts;
   distortion_derivatives<0, 0, WithGeometry>(
@@ -68,7 +77,9 @@ void distortion_loss(Call& call) {
   const Layout layout = plan_tiles(call, weights, {loss});
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    launch_tiles(distortion_kernel<T>, layout, call.stream, Inputs<T>(call), loss.as<T>());
+    dispatch_lead<T, kLead>(call, layout, [&](auto lead) {
+      launch_tiles(distortion_kernel<T, lead>, layout, call.stream, Inputs<T>(call), loss.as<T>());
+    });
   });
 }
 
@@ -78,10 +89,12 @@ void distortion_loss_backward(Call& call) {
   const Layout layout = reuse_tiles(call, weights);
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    launch_tiles(d_deltas || d_ts ? distortion_backward_kernel<T, true>
-                                  : distortion_backward_kernel<T, false>,
-                 layout, call.stream, Inputs<T>(call), call.input("d_loss").as<T>(),
-                 call.output("d_weights").as<T>(), d_deltas.as<T>(), d_ts.as<T>());
+    dispatch_lead<T, kLead>(call, layout, [&](auto lead) {
+      launch_tiles(d_deltas || d_ts ? distortion_backward_kernel<T, true>
+                                    : distortion_backward_kernel<T, false, lead>,
+                   layout, call.stream, Inputs<T>(call), call.input("d_loss").as<T>(),
+                   call.output("d_weights").as<T>(), d_deltas.as<T>(), d_ts.as<T>());
+    });
   });
 }
 

@@ -3,11 +3,13 @@
 #include <limits>
 
 #include "rays/light.cuh"
+#include "rays/lookahead.cuh"
 
 namespace jax_ext::rays {
 namespace {
 
 constexpr int kChannels = 3;
+constexpr int kLead = lead_for((3 + kChannels) * sizeof(float));
 
 // As a factor of a gradient, so that a zero cotangent gives 0.
 template <typename V>
@@ -59,13 +61,23 @@ __device__ auto load_colors(const Tile& tile, const Inputs<T>& in) {
 template <typename T, bool Density>
 using Field = std::conditional_t<Density, Densities<Acc<T>>, Alphas<Acc<T>>>;
 
-template <typename T, bool Density>
+template <typename T, int Lead>
+__device__ Lookahead<Lead> look_ahead(const Tile& tile, const Inputs<T>& in) {
+  const Lookahead<Lead> ahead(tile);
+  ahead.prefetch_samples(in.field, in.deltas, in.ts);
+  ahead.template prefetch_samples<kChannels>(in.colors);
+  return ahead;
+}
+
+template <typename T, bool Density, int Lead>
 __global__ void __launch_bounds__(kThreads, occupancy<T>(3))
     render_kernel(const __grid_constant__ Layout layout, Inputs<T> in, Results<T> out) {
   using V = Acc<T>;
   Tile tile(layout, false);
   const Samples<T> s(tile, in);
+  const auto ahead = look_ahead<T, Lead>(tile, in);
   if (!tile.find_rays()) return;
+  ahead.prefetch_rays();
   Field<T, Density> field(tile, s.field, s.deltas);
   Items<T> weights, transmittance;
   field.template composite<Carry::kSave>(tile, [&](int i, V light) {
@@ -122,14 +134,17 @@ struct RayCotangents {
 
 // What training seldom needs costs registers, and is left out unless `Full`: gradients to deltas
 // and ts, and the cotangent of the transmittance.
-template <typename T, bool Density, bool Full>
+template <typename T, bool Density, bool Full, int Lead = 0>
 __global__ void __launch_bounds__(kThreads, occupancy<T>(Full ? 1 : 2))
     render_backward_kernel(const __grid_constant__ Layout layout, Inputs<T> in, Results<const T> d,
                            Gradients<T> out) {
   using V = Acc<T>;
   Tile tile(layout, true);
   const Samples<T> s(tile, in);
+  const auto ahead = look_ahead<T, -Lead>(tile, in);
+  ahead.prefetch_samples(d.weights);
   if (!tile.find_rays([&](int64_t ray) { RayCotangents<T>::prefetch(d, ray); })) return;
+  ahead.prefetch_rays();
   Field<T, Density> field(tile, s.field, s.deltas);
   Items<T> weights, transmittance;
   Mask dark = 0;
@@ -191,8 +206,11 @@ void render(Call& call) {
                             distortion.as<T>(),
                             call.output("weights").as<T>(),
                             call.output("transmittance").as<T>()};
-    launch_tiles(call.flag("density") ? render_kernel<T, true> : render_kernel<T, false>, layout,
-                 call.stream, Inputs<T>(call), out);
+    dispatch_lead<T, kLead>(call, layout, [&](auto lead) {
+      launch_tiles(
+          call.flag("density") ? render_kernel<T, true, lead> : render_kernel<T, false, lead>,
+          layout, call.stream, Inputs<T>(call), out);
+    });
   });
 }
 
@@ -209,9 +227,11 @@ void render_backward(Call& call) {
     const bool full = gradients.deltas || gradients.ts || d.transmittance;
     dispatch_bool(call.flag("density"), [&](auto density) {
       constexpr bool kDensity = decltype(density)::value;
-      launch_tiles(full ? render_backward_kernel<T, kDensity, true>
-                        : render_backward_kernel<T, kDensity, false>,
-                   layout, call.stream, Inputs<T>(call), d, gradients);
+      dispatch_lead<T, kLead>(call, layout, [&](auto lead) {
+        launch_tiles(full ? render_backward_kernel<T, kDensity, true>
+                          : render_backward_kernel<T, kDensity, false, lead>,
+                     layout, call.stream, Inputs<T>(call), d, gradients);
+      });
     });
   });
 }

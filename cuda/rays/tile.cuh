@@ -1,6 +1,7 @@
 // One thread's view of its block's tile: which samples it holds, and the rays that they are in.
 #pragma once
 
+#include "common/intrinsics.cuh"
 #include "rays/prepare.cuh"
 
 namespace jax_ext::rays {
@@ -171,8 +172,7 @@ class Tile {
 #if __CUDA_ARCH__ >= 900
     const int bytes = high / kItems * kItems * C * sizeof(T);
     if (threadIdx.x != kThreads - 1 || !array || !bytes || !is_aligned(array)) return;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(array + window * C),
-                 "r"(bytes));
+    prefetch_bytes(array + window * C, bytes);
 #endif
   }
 

@@ -9,12 +9,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import scatter
-from jax_ext._core import checks, segments, sharding
+from jax_ext._core import checks, segments, sharding, trial
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel
 from jax_ext._core.operation import operation
 from jax_ext.bev._cells import Cells, locate
+
+_VECTOR = {2: 8, 4: 4, 8: 1}  # how many values the kernels move at once, by the bytes of one
 
 
 def _reference(depth: Array, context: Array, ids: Array, size: int, **_: Any) -> Arrays:
@@ -35,6 +37,14 @@ def _choose(by_columns: bool, **call: Any) -> str:
     return "plan" if "order" in call else "columns" if by_columns else "sort"
 
 
+def _padding(context: Array, implementation: Implementation) -> int:
+    """How many channels make a row whole vectors. The kernels take half the time on those."""
+    channels = context.shape[-1]
+    if not trial.enabled() or implementation == "jnp" or not isinstance(channels, int):
+        return 0
+    return -channels % _VECTOR[context.dtype.itemsize] if channels > 2 else 0
+
+
 _splat = Differentiable(
     Kernel(
         "lift_splat",
@@ -44,6 +54,7 @@ _splat = Differentiable(
         indexed=segments.longest_axis,
     ),
     wrt=["depth", "context"],
+    strategy=lambda by_columns, **_: "columns" if by_columns and trial.enabled() else "rays",
 )
 
 
@@ -90,7 +101,10 @@ def lift_splat(
     by_columns = not checks.deterministic(op, deterministic) and flat
     points = located.points
     where = segments.plan_operands(points) if isinstance(points, scatter.Plan) else dict(ids=points)
+    channels, padding = rows.shape[-1], _padding(rows, implementation)
+    if padding:
+        rows = jnp.pad(rows, [(0, 0)] * 4 + [(0, padding)])
     operands = dict(depth=weights, context=rows) | where
     options: dict[str, Any] = dict(size=located.size, by_columns=by_columns)
     found = _splat(operands, batch_ndim=1, implementation=implementation, **options)
-    return located.unflatten(found["pooled"])
+    return located.unflatten(found["pooled"][..., :channels] if padding else found["pooled"])

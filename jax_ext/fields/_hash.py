@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import _jax, checks
+from jax_ext._core import _jax, checks, trial
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
@@ -27,6 +27,8 @@ from jax_ext.fields import _hash_reference
 
 _MOST_LEVELS, _BINS = 256, 2**18  # as in cuda/fields/
 _FEWEST_TO_SORT = 2**17
+_FEWEST_LEVELS_TO_SORT = 3
+_CELLS_PER_POINT = 3  # as in cuda/fields/hash_spread.cu
 _MOST_RESOLUTION = 2**24
 _ROW_ALIGNMENT = 8  # of each level of a packed table, so that it starts on a sector
 
@@ -45,16 +47,32 @@ def _table_shape(encoded: Any, starts: tuple[int, ...], **_: Any) -> Shapes:
     return dict(table=((starts[-1], encoded.shape[-1] // (len(starts) - 1)), encoded.dtype))
 
 
-def _order(batch: int, positions: Any, table_size: int, coherent: bool) -> str:
+def _order(batch: int, positions: Any, table_size: int, coherent: bool, deterministic: bool) -> str:
     """Whether sorting the points repays its cost, and fits the kernels' 32-bit numbering."""
     count, dimensions = positions.shape
     fits = batch * max(count, _BINS) <= checks.INT32_MAX and batch * table_size < 2**33
     pays = count >= _FEWEST_TO_SORT and dimensions < 4 and not coherent
-    return "sorted" if fits and pays else "given"
+    if not (fits and pays):
+        return "given"
+    return "stably sorted" if deterministic and trial.enabled() else "sorted"
 
 
-def _encode_strategy(batch: int, positions: Any, table: Any, coherent: bool, **_: Any) -> str:
-    return _order(batch, positions, table.size, coherent)
+def _few_levels(resolutions: Sequence[int]) -> bool:
+    """The sort costs more than it saves in reading this few."""
+    return trial.enabled() and len(resolutions) < _FEWEST_LEVELS_TO_SORT
+
+
+def _encode_strategy(
+    batch: int,
+    positions: Any,
+    table: Any,
+    resolutions: Sequence[int],
+    deterministic: bool,
+    coherent: bool,
+    **_: Any,
+) -> str:
+    order = _order(batch, positions, table.size, coherent, deterministic)
+    return "given" if _few_levels(resolutions) else order
 
 
 def _spread_strategy(
@@ -62,28 +80,33 @@ def _spread_strategy(
     positions: Any,
     encoded: Any,
     rows: int,
+    resolutions: Sequence[int],
     deterministic: bool,
     coherent: bool,
     **_: Any,
 ) -> str:
-    size = rows * encoded.shape[-1]
-    return "fixed point" if deterministic else _order(batch, positions, size, coherent)
+    order = _order(batch, positions, rows * encoded.shape[-1], coherent, deterministic)
+    count, dimensions = positions.shape
+    if _few_levels(resolutions) and min(resolutions) ** dimensions > _CELLS_PER_POINT * count:
+        order = "given"  # the points share no vertices, so sorting them spares no atomics
+    return "fixed point" if deterministic and order != "stably sorted" else order
 
 
 # The points along a Z curve, as cuda/fields/hash_points.cuh lays them out. Only handlers read them.
 _sort = Kernel(
     "hash_sort",
-    lambda positions: dict(sorted=((len(positions), positions.dtype.itemsize), np.uint32)),
-    lambda positions: {},
+    lambda positions, stable: dict(sorted=((len(positions), positions.dtype.itemsize), np.uint32)),
+    lambda positions, stable: {},
     tables=["table"],
 )
 
 
 def _sorted_points(sig: Signature, operands: Arrays) -> Arrays:
     """One sort serves the encoding and all its derivatives."""
-    if sig.attrs["strategy"] != "sorted":
+    if not sig.attrs["strategy"].endswith("sorted"):
         return {}
-    alone = sig.replace(inputs=("positions",), outputs=("sorted",), attributes=())
+    stable = ("stable", sig.attrs["strategy"] == "stably sorted")
+    alone = sig.replace(inputs=("positions",), outputs=("sorted",), attributes=(stable,))
     return _sort.apply(alone, [operands["positions"]])
 
 

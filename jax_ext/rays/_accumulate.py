@@ -5,7 +5,7 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks
+from jax_ext._core import checks, trial
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Shapes
 from jax_ext._core.operation import operation
@@ -13,6 +13,9 @@ from jax_ext.rays._packing import Packing
 from jax_ext.rays._products import weigh
 from jax_ext.rays._segments import Dense
 from jax_ext.rays._tiled import RayOp, check_samples
+
+_NARROW = 7  # channels, up to which a thread can hold several samples' rows
+_FEW_VALUES = 2**18  # packed ones, which take less time than the launches that finding owners adds
 
 
 def _shapes(per_ray: tuple[int, ...], weights: Any, values: Any = None) -> Shapes:
@@ -25,7 +28,15 @@ def _reference(rays: Dense, weights: Array, values: Array | None = None) -> Arra
     return {"totals": rays.total(terms)}
 
 
-_accumulate = RayOp("accumulate", _shapes, _reference, ["weights", "values"])
+def _strategy(batch: int, weights: Any, values: Any = None, starts: Any = None, **_: Any) -> str:
+    """Whether threads share out the channels of "rows", or the samples of "tiles"."""
+    if not trial.enabled() or values is None or values.shape[-1] <= _NARROW:
+        return "tiles"
+    fits = batch * max(weights.size, 1 if starts is None else starts.size) <= checks.INT32_MAX
+    return "rows" if fits and (starts is None or batch * values.size > _FEW_VALUES) else "tiles"
+
+
+_accumulate = RayOp("accumulate", _shapes, _reference, ["weights", "values"], strategy=_strategy)
 
 
 @operation("weights", "values", "packing")

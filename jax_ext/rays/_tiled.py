@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ext._core import checks
+from jax_ext._core import checks, trial
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
@@ -18,11 +18,17 @@ _LEAST_TILE = 768
 _PLAN_WORDS_PER_TILE = 16
 
 
+def lookahead(**_: Any) -> str:
+    """The strategy of the kernels that can use cuda/rays/lookahead.cuh."""
+    return "lookahead" if trial.enabled() else "tiles"
+
+
 class RayOp:
     """A differentiable kernel over dense or packed samples.
 
     `shapes` and `reference` are as for `Kernel`, but get a first argument in place of the packing:
     the shape of a per-ray scalar, and a `Dense` or `Packed`. `wrt[0]` has the shape `[N]`.
+    `strategy` serves both directions.
     """
 
     def __init__(
@@ -32,11 +38,16 @@ class RayOp:
         reference: Callable[..., Arrays],
         wrt: Sequence[str],
         optional: Collection[str] = (),
+        strategy: Callable[..., str] | None = None,
     ):
         self._shapes, self._reference, self._lead = shapes, reference, wrt[0]
-        forward = Kernel(name, self._with_plan, self._run_reference, optional=optional)
+        forward = Kernel(
+            name, self._with_plan, self._run_reference, optional=optional, strategy=strategy
+        )
         backward = lambda **keywords: self._run.autodiff(reverse_mode=True, **keywords)
-        self._run: Differentiable = Differentiable(forward, wrt, saved=["plan"], reference=backward)
+        self._run: Differentiable = Differentiable(
+            forward, wrt, saved=["plan"], reference=backward, strategy=strategy
+        )
 
     def __call__(
         self,

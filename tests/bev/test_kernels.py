@@ -31,6 +31,8 @@ def hostile_cells(rng, shape):
     [
         ((2, 2, 35, 5, 7), 80, "float32", "columns"),
         ((1, 1, 9, 37, 3), 27, "float16", "columns"),
+        ((2, 1, 67, 6, 5), 104, "bfloat16", "columns"),
+        ((1, 1, 130, 2, 9), 196, "float32", "columns"),
         ((1, 3, 33, 3, 5), 104, "bfloat16", "plan"),
         ((2, 1, 67, 6, 9), 1, "float64", "sort"),
         ((2, 1, 17, 18, 3), 3, "float64", "columns"),
@@ -55,6 +57,20 @@ def test_lift_splat(shape, channels, dtype, mode):
         with precision_of(dtype):
             found = run(*arrays, d_pooled)
         assert_close(found, (oracles.lift_splat(*arrays, GRID), *gradients), TOLERANCE[dtype])
+
+
+@pytest.mark.hostile
+@pytest.mark.parametrize("which", [0, 1])
+def test_one_gradient_alone_with_nan_where_no_point_reads(which):
+    rng, shape = np.random.default_rng(3), (1, 2, 70, 5, 3)
+    cells = np.int32(draw_cells(rng, shape, GRID))
+    cells[(cells[..., :2] == 0).all(-1)] = -1
+    arrays = [rng.normal(size=s).astype("f4") for s in (shape, (1, 2, 5, 3, 100))]
+    d_pooled = rng.normal(size=(1, 5, 7, 100)).astype("f4")
+    expected = oracles.lift_splat_gradients(*arrays, cells, GRID, d_pooled)[which]
+    d_pooled[0, 0, 0] = arrays[0][cells[..., 0] < 0] = np.nan
+    splat = lambda x: bev.lift_splat(*arrays[:which], x, *arrays[which + 1 :], cells, GRID, **CUDA)
+    assert_close(jax.vjp(splat, arrays[which])[1](d_pooled)[0], expected)
 
 
 @pytest.mark.hostile

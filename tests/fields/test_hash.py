@@ -73,7 +73,9 @@ def test_a_half_table_sums_its_gradient_in_float32(implementation):
 
 
 @both_paths
-def test_deterministic_sums_keep_tiny_huge_and_infinite_terms(implementation):
+@pytest.mark.parametrize("sorts", [False, True])
+def test_deterministic_sums_keep_tiny_huge_and_infinite_terms(implementation, sorts, sorting):
+    sorting(sorts)
     table, positions, cotangent = draw(1)
     scales = np.float32([1e-30, 1e30, 1, 1, 1, 1, 1, 0])
     cotangent *= scales
@@ -91,7 +93,9 @@ def test_deterministic_sums_keep_tiny_huge_and_infinite_terms(implementation):
 
 
 @pytest.mark.gpu
-def test_deterministic_gradients_have_the_same_bits_on_every_run():
+@pytest.mark.parametrize("sorts", [False, True])
+def test_deterministic_gradients_have_the_same_bits_on_every_run(sorts, sorting):
+    sorting(sorts)
     rng = np.random.default_rng(0)
     args = jax.device_put((draw(0)[0], rng.random((20_001, 3), "f"), rng.random((20_001, 8), "f")))
     runs = [with_gradients(*args, deterministic=True, implementation="cuda")[1] for _ in range(5)]

@@ -17,12 +17,23 @@ ODD = [np.nan, np.inf, -np.inf, 3e38, -3e38]
 @pytest.mark.hostile
 @pytest.mark.parametrize(
     ("dimensions", "features", "strategy"),
-    [(3, 4, "given"), (2, 3, "fixed point"), (3, 2, "sorted"), (2, 1, "sorted"), (4, 2, "given")],
+    [
+        (3, 4, "given"),
+        (2, 3, "fixed point"),
+        (3, 2, "sorted"),
+        (2, 1, "sorted"),
+        (4, 2, "given"),
+        (3, 2, "stably sorted"),
+        (2, 3, "stably sorted"),
+    ],
 )
 def test_hostile_hash_encode(dimensions, features, strategy, sorting):
     rng = np.random.default_rng(0)
-    sorting(strategy == "sorted")
-    resolutions, deterministic = (1, 2, 13, 4001, 2**24), strategy == "fixed point"
+    sorting(strategy.endswith("sorted"))
+    resolutions, deterministic = (
+        (1, 2, 13, 4001, 2**24),
+        strategy in ("fixed point", "stably sorted"),
+    )
     table = np.float32(rng.normal(size=(5, 2749, features)))
     positions = rng.random((1259, dimensions), np.float32)
     positions[600:] /= 5000  # a crowd, whose corners overflow a block's cache

@@ -50,6 +50,7 @@ def test_packed_blend(size, wrap):
         ((9, 1), "float64"),
         ((11, 67), "float64"),
         ((6, 62), "float32"),
+        ((53, 29), "float64"),
         ((5, 7), "float16"),
         ((4, 10), "bfloat16"),
     ],

@@ -56,6 +56,20 @@ def test_long_and_short_rays_in_any_order(name):
 
 @pytest.mark.gpu
 @pytest.mark.hostile
+@pytest.mark.parametrize(("name", "size"), [("render", 450_001), ("distortion_loss", 900_001)])
+def test_enough_tiles_to_prefetch_for_later_ones(name, size):
+    rng, op = np.random.default_rng(0), OPS[name]
+    counts = rng.multinomial(size - 3000, rng.dirichlet(np.ones(3001)))
+    starts, packing = np.cumsum(counts) - counts, Packing.from_counts(counts)
+    samples = packed_samples(rng, starts, counts, size)
+    run = jax.jit(op.with_gradients, static_argnums=(2, 3))
+    results, gradients = run(samples, packing, "cuda", op.arrays[:1])
+    assert_close(results, op.expected(samples, starts, counts))
+    assert_close(gradients, run(samples, packing, "jnp", op.arrays[:1])[1], 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.hostile
 @pytest.mark.parametrize("name", ["render", "cumsum_backwards"])
 def test_long_runs_of_empty_rays(name):
     """Tiles with thousands of rays search for those that hold samples."""

@@ -1,0 +1,11 @@
+// `accumulate` for many channels, where threads share out a sample's row rather than the samples.
+#pragma once
+
+#include "common/call.h"
+
+namespace jax_ext::rays {
+
+void accumulate_wide(Call& call);
+void accumulate_wide_backward(Call& call);
+
+}  // namespace jax_ext::rays
