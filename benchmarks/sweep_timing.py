@@ -1,0 +1,112 @@
+"""Timing many compiled programs quickly: a few calls each, and one run of the profiler for all."""
+
+import dataclasses
+import functools
+import tempfile
+import time
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Event = tuple[float, float, str]  # start and end in microseconds, and the kernel's name
+
+LONG_MICROS = 20_000  # beside which the host's time is nothing, so the profiler is not needed
+_RUN_MICROS, _MOST_CALLS, _PROFILED_CALLS = 2000, 20, 3
+
+
+@dataclasses.dataclass
+class Program:
+    """`gpu` is the time that the GPU is busy. Without a GPU, and in a long call, it is `wall`."""
+
+    compiled: Callable
+    wall: float | None = None
+    gpu: float | None = None
+
+    def run(self, args: Sequence[Any], calls: int) -> float:
+        """Microseconds for each of some back-to-back calls."""
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = self.compiled(*args)
+        jax.block_until_ready(result)
+        return 1e6 * (time.perf_counter() - start) / calls
+
+    def time_by_wall(self, args: Sequence[Any]) -> None:
+        micros = self.run(args, 1)  # also loads the kernels
+        if micros < 50 * LONG_MICROS:
+            micros = self.run(args, 1)
+        if micros < LONG_MICROS:
+            calls = min(_MOST_CALLS, 1 + int(_RUN_MICROS / micros))
+            micros = min(self.run(args, calls) for _ in range(2))
+        self.wall = self.gpu = micros
+
+
+def gpu_events(work: Callable[[], Any]) -> list[Event]:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = options.host_tracer_level = 0
+    options.enable_hlo_proto = False  # or it would copy out every live program
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            work()
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+        planes = [plane for plane in profile.planes if plane.name.startswith("/device:GPU")]
+        lines = [line for plane in planes for line in plane.lines if line.name.startswith("Stream")]
+        return sorted((e.start_ns / 1e3, e.end_ns / 1e3, e.name) for x in lines for e in x.events)
+
+
+@functools.cache
+def _marker() -> tuple[Callable[[], Any], frozenset[str]]:
+    """A call that stands out among the events, since nothing else takes cube roots; its kernels."""
+    x, root = jnp.ones(1), jax.jit(jnp.cbrt)
+    mark = lambda: root(x).block_until_ready()
+    mark()
+    return mark, frozenset(name for _, _, name in gpu_events(mark))
+
+
+def busy_between(events: Sequence[Event], markers: Collection[str]) -> list[float]:
+    """The time that the GPU is busy from each marker to the next. Kernels may overlap."""
+    spans, reached = [0.0], 0.0
+    for start, end, name in events:
+        if name in markers:
+            spans.append(0.0)
+        else:
+            spans[-1] += max(0, end - max(start, reached))
+            reached = max(reached, end)
+    return spans[1:-1]
+
+
+Job = tuple[
+    Callable[[], Sequence[Any]], Sequence[Program]
+]  # what makes the arguments; their takers
+
+
+def time_on_gpu(jobs: Sequence[Job]) -> None:
+    """Sets `gpu` of each program. Only one job's arguments are alive at a time."""
+    mark, markers = _marker()
+    timed = [program for _, programs in jobs for program in programs]
+
+    def work() -> None:
+        for make, programs in jobs:
+            args = jax.block_until_ready(make())
+            for program in programs:
+                program.run(args, 1)  # for the caches, and a CUDA graph's new addresses
+                mark()
+                program.run(args, _PROFILED_CALLS)
+                mark()
+            del args
+
+    spans = busy_between(gpu_events(work), markers)
+    if len(spans) == 2 * len(timed) - 1:
+        for program, micros in zip(timed, spans[::2], strict=True):
+            program.gpu = micros / _PROFILED_CALLS
+        return
+    print("The profiler's markers do not add up; profiling one program at a time.", flush=True)
+    for make, programs in jobs:
+        args = jax.block_until_ready(make())
+        for program in programs:
+            events = gpu_events(functools.partial(program.run, args, _PROFILED_CALLS))
+            if not events:
+                raise RuntimeError("the profiler saw nothing on the GPU; is CUPTI installed?")
+            program.gpu = busy_between([(0, 0, ""), *events, (0, 0, "")], {""})[0] / _PROFILED_CALLS
