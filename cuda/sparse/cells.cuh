@@ -106,6 +106,107 @@ class CellTable {
   uint32_t size_, id_mask_;
 };
 
+// A hash that four cells along x share.
+__device__ inline uint32_t hash_of_four(const Cell& cell) {
+  const uint32_t hash = cell.batch * 0x9e3779b1u + cell.at[0] * 0x85ebca77u +
+                        cell.at[1] * 0xc2b2ae3du + (cell.at[2] >> 2) * 0x27d4eb2fu;
+  return (hash ^ hash >> 15) * 0x2c1b3c6du;
+}
+
+// A `CellTable` of rows that reads less, for kernel maps. A slot holds the cell's number in the
+// grid beside its row, so a match needs no second look, and four cells along x start in one 32-byte
+// sector. Only a cell whose number does not fit is compared with its row's coords.
+class NumberedTable {
+ public:
+  NumberedTable(Call& call, int rows, const Shape& shape)
+      : sectors_(std::min<int64_t>(int64_t{rows} * 3 / 4 + 1, UINT32_MAX / 4)),
+        row_bits_(bits_for(rows)),
+        shape_(shape) {
+    slots_ = call.workspace.take<Slot>(call.batch() * sectors_ * 4);
+    uint64_t batches = kInexact >> row_bits_;
+    for (const int32_t size : shape.size) batches /= std::max(size, 1);
+    exact_batches_ = std::min<uint64_t>(batches, INT32_MAX);
+  }
+
+  Fill emptying(const Call& call) const { return {slots_, call.batch() * sectors_ * 32, 0xff}; }
+
+  __device__ NumberedTable of_sample(int64_t sample) const {
+    NumberedTable own = *this;
+    own.slots_ += sample * sectors_ * 4;
+    return own;
+  }
+
+  // As `CellTable::insert`, for a cell inside the grid.
+  template <typename CellOf>
+  __device__ int32_t insert(const Cell& cell, int32_t row, CellOf cell_of) const {
+    const Slot entry = tag_of(cell) | row;
+    for (uint32_t slot = first_slot(cell);; slot = after(slot)) {
+      const Slot found = atomicCAS(slots_ + slot, kEmpty, entry);
+      if (found == kEmpty) return -1;
+      if (holds(found, entry, cell, cell_of)) {
+        return entry < found ? row_in(max(atomicMin(slots_ + slot, entry), entry)) : row;
+      }
+    }
+  }
+
+  // As `CellTable::find_each`. A query that is outside the grid must have a coordinate of -1.
+  template <int N>
+  __device__ void find_each(const Cell (&queries)[N], const bool (&wanted)[N], const Cell* cells,
+                            int32_t (&rows)[N]) const {
+    uint32_t slots[N];
+    Slot entries[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const bool inside = (queries[i].at[0] | queries[i].at[1] | queries[i].at[2]) >= 0;
+      slots[i] = first_slot(queries[i]);
+      entries[i] = wanted[i] && inside ? __ldg(slots_ + slots[i]) : kEmpty;
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Slot tag = tag_of(queries[i]);
+      while (entries[i] != kEmpty &&
+             !holds(entries[i], tag, queries[i], [&](int32_t row) { return cells[row]; })) {
+        slots[i] = after(slots[i]);
+        entries[i] = __ldg(slots_ + slots[i]);
+      }
+      rows[i] = entries[i] == kEmpty ? -1 : row_in(entries[i]);
+    }
+  }
+
+ private:
+  using Slot = unsigned long long;
+  static constexpr Slot kEmpty = ~Slot{0}, kInexact = Slot{1} << 63;
+
+  __device__ Slot tag_of(const Cell& cell) const {
+    Slot number = cell.batch;
+#pragma unroll
+    for (int i = 0; i < 3; ++i)
+      number = number * static_cast<uint32_t>(shape_.size[i]) + cell.at[i];
+    return number << row_bits_ | (cell.batch < exact_batches_ ? 0 : kInexact);
+  }
+
+  __device__ int32_t row_in(Slot entry) const { return entry & ((1u << row_bits_) - 1); }
+
+  template <typename CellOf>
+  __device__ bool holds(Slot entry, Slot tag, const Cell& cell, CellOf cell_of) const {
+    return (entry ^ tag) >> row_bits_ == 0 && (tag < kInexact || cell_of(row_in(entry)) == cell);
+  }
+
+  // The hash also turns the four cells within their sector, or a wall would crowd every fourth
+  // slot.
+  __device__ uint32_t first_slot(const Cell& cell) const {
+    const uint32_t hash = hash_of_four(cell);
+    return __umulhi(hash, sectors_) * 4 + (cell.at[2] + (hash >> 7)) % 4;
+  }
+  __device__ uint32_t after(uint32_t slot) const { return slot + 1 < sectors_ * 4 ? slot + 1 : 0; }
+
+  Slot* slots_;
+  uint32_t sectors_;
+  int row_bits_;
+  Shape shape_;
+  int32_t exact_batches_;  // in which every cell's number fits
+};
+
 // A Bloom filter for each sample. Four cells along x share a word, so neighbours share a load.
 class CellFilter {
  public:
@@ -137,9 +238,7 @@ class CellFilter {
   };
 
   __device__ Place place_of(const Cell& cell) const {
-    uint32_t hash = cell.batch * 0x9e3779b1u + cell.at[0] * 0x85ebca77u + cell.at[1] * 0xc2b2ae3du +
-                    (cell.at[2] >> 2) * 0x27d4eb2fu;
-    hash = (hash ^ hash >> 15) * 0x2c1b3c6du;
+    const uint32_t hash = hash_of_four(cell);
     const uint32_t pattern = hash * 0x297a2d39u;
     auto bit = [&](int shift) { return 1u << ((pattern >> shift) + cell.at[2]) % 32; };
     return {words_ + __umulhi(hash, size_), uint64_t{bit(12) | bit(17)} << 32 | bit(22) | bit(27)};
@@ -150,10 +249,11 @@ class CellFilter {
 };
 
 // The rows of a coords array [samples, count, 4], found by their cells.
+template <typename Table>
 struct RowIndex {
   const Cell* cells;
   int count;
-  CellTable table;
+  Table table;
   CellFilter filter;
 
   // The first row of `sample` that holds `cell`, or -1.
@@ -169,6 +269,8 @@ struct Census {
 };
 
 // Indexes the rows that lie inside `shape`. The next kernel may overlap this. Defined in find.cu.
-RowIndex index_rows(Call& call, const Tensor& coords, const Shape& shape, Census census = {});
+template <typename Table = CellTable>
+RowIndex<Table> index_rows(Call& call, const Tensor& coords, const Shape& shape,
+                           Census census = {});
 
 }  // namespace jax_ext::sparse

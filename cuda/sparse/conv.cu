@@ -2,209 +2,25 @@
 // the gradient of the features.
 //
 // A block owns a run of places and a tile of output channels, and visits only the taps that one of
-// its places uses. In each step it multiplies some input channels of one tap, while the rows and
-// weights of the next steps are on their way to shared memory.
-#include "common/intrinsics.cuh"
-#include "sparse/conv_sums.cuh"
+// its places uses.
+#include "sparse/conv_parts.cuh"
+#include "sparse/conv_steps.cuh"
 
 namespace jax_ext::sparse {
 namespace {
 
-template <typename Sums_, int kChunks_, int kStages_, int kBlocks_, int kWarps_ = 4>
-struct Tiling {
-  using Sums = Sums_;
-  using T = typename Sums::T;
-  static constexpr int kChunks = kChunks_;  // in a step
-  static constexpr int kStages = kStages_;  // steps in shared memory
-  static constexpr int kBlocks = kBlocks_;  // that the registers of a multiprocessor must hold
-  static constexpr int kWarps = kWarps_, kThreads = kWarps * kWarpSize;  // a place for each thread
-  static constexpr int kStepChannels = kChunks * kChunkVectors * kPerVector<T>;
-  static constexpr int kChunkWeights = kChunkVectors * Sums::kColumns;  // in vectors
-  static constexpr int kStepWeights = kChunks * kChunkWeights;
-
-  struct Stage {
-    Words weights[kStepWeights];
-    GatheredRows<kChunks> rows[kWarps];
-  };
-};
-
-struct Sizes {
-  int in_channels, out_channels;
-  unsigned tiles;  // of output channels
-  unsigned steps;  // for one tap
-  unsigned samples_per_weight;
-};
-
-// Lays the weights out as [batch, tap, tile, step, chunk, vector], padded with zeros.
-template <typename Tile, typename T = typename Tile::T>
-__global__ void pack_weight(const T* weight, Words* packed, int64_t vectors, Sizes sizes) {
-  using Sums = typename Tile::Sums;
-  let_next_kernel_start();
-  if (global_thread() >= vectors) return;
-  const unsigned piece = global_thread() / Tile::kChunkWeights,
-                 chunks = sizes.steps * Tile::kChunks;
-  const int chunk = piece % chunks, tile = piece / chunks % sizes.tiles;
-  weight += int64_t{piece / chunks / sizes.tiles} * sizes.in_channels * sizes.out_channels;
-  Vec<T, kPerVector<T>> values;
-#pragma unroll
-  for (int i = 0; i < kPerVector<T>; ++i) {
-    const WeightIndex at = Sums::weight_at(global_thread() % Tile::kChunkWeights, i);
-    const int input = chunk * kChunkVectors * kPerVector<T> + at.input;
-    const int output = tile * Sums::kColumns + at.output;
-    const bool real = input < sizes.in_channels && output < sizes.out_channels;
-    values[i] = real ? weight[int64_t{input} * sizes.out_channels + output] : T(0.f);
-  }
-  Words words;
-  memcpy(&words, &values, sizeof words);
-  packed[global_thread()] = Sums::rounded(words);
-}
-
-// Walks the taps that a block uses, reading the source of the thread's place a tap ahead.
-template <int kGroups>
-class TapWalk {
- public:
-  int tap = 0;          // -1 after the last
-  int32_t source = -1;  // as the table has it
-
-  __device__ TapWalk(const Route& route, int first_place)
-      : route_(route), group_(first_place / kGroupRows), place_(first_place + threadIdx.x) {
-    look_ahead();
-    advance();
-  }
-
-  __device__ void advance() {
-    tap = next_tap_, source = next_source_;
-    if (tap >= 0) look_ahead();
-  }
-
- private:
-  __device__ void look_ahead() {
-    const bool real = in_range(place_, route_.rows);
-    while (!left_ && ++word_ < mask_words(route_.taps)) {
-      left_ = route_.used_taps<kGroups>(group_, word_);
-      if (real && left_ >> lane_id() & 1) {
-        prefetch(route_.sources(word_ * kMaskBits + lane_id()) + place_);
-      }
-    }
-    next_tap_ = left_ ? word_ * kMaskBits + lowest_bit(left_) : -1;
-    next_source_ = left_ && real ? route_.sources(next_tap_)[place_] : -1;
-    left_ &= left_ - 1;
-  }
-
-  const Route& route_;
-  const int group_, place_;
-  int word_ = -1, next_tap_;
-  uint32_t left_ = 0;
-  int32_t next_source_;
-};
-
-// Starts copying a step's channels of the rows of a warp; each lane brings the source of its place.
-template <bool kAligned, typename T, int kChunks>
-__device__ void gather_rows(GatheredRows<kChunks>& to, const Rows<T>& features, int32_t own_source,
-                            int first_channel) {
-  constexpr int kLanes = GatheredRows<kChunks>::kVectors;  // that copy a row together
-  const int vector = lane_id() % kLanes, channel = first_channel + vector * kPerVector<T>;
-  const int count = channel < features.width ? features.count : 0;
-  const char* from = reinterpret_cast<const char*>(features.data + channel);
-  const uint32_t pitch = features.width * sizeof(T);
-#pragma unroll(kAligned ? kLanes : 1)
-  for (int first = 0; first < kWarpSize; first += kWarpSize / kLanes) {
-    const int place = first + lane_id() / kLanes;
-    const uint32_t source = __shfl_sync(kFullMask, own_source, place);
-    fetch_vector<kAligned>(&to.at(place, vector),
-                           reinterpret_cast<const T*>(from + uint64_t{source} * pitch),
-                           in_range(source, count));
-  }
-}
-
-template <typename Tile>
-__device__ void copy_weights(Words* to, const Words* from) {
-  if (Tile::kStepWeights < Tile::kThreads && threadIdx.x >= Tile::kStepWeights) return;
-#pragma unroll
-  for (int i = 0; i < Tile::kStepWeights; i += Tile::kThreads) {
-    ptx::copy16(to + threadIdx.x + i, from + threadIdx.x + i);
-  }
-}
-
-template <typename Tile, bool kAligned, typename T = typename Tile::T>
-__global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
-    convolve(Rows<T> features, const Words* packed, Route routes, T* out, Sizes sizes) {
-  constexpr int kStages = Tile::kStages;
-  auto* stages = dynamic_shared<typename Tile::Stage>();
-  const unsigned runs = ceil_div<unsigned>(routes.rows, Tile::kThreads);
-  const unsigned tile = blockIdx.x % sizes.tiles, sample = blockIdx.x / sizes.tiles / runs;
-  const int first = blockIdx.x / sizes.tiles % runs * Tile::kThreads,
-            warp = threadIdx.x / kWarpSize;
-  const Route route = routes.of_sample(sample);
-  const int32_t row =
-      in_range(first + threadIdx.x, route.rows) ? route.order[first + threadIdx.x] : -1;
-  const int64_t first_tile =
-      int64_t{sample / sizes.samples_per_weight} * route.taps * sizes.tiles + tile;
-  packed += first_tile * sizes.steps * Tile::kStepWeights;
-  features.data += int64_t{sample} * features.count * features.width;
-
-  TapWalk<Tile::kWarps> walk(route, first);
-  int staged = 0, step_of_tap = 0;
-  uint32_t fed = 0;                  // the warp's places that have had a source
-  uint32_t in_flight[kStages] = {};  // those that have one, in each step from the current
-  auto stage_step = [&] {
-    auto& stage = stages[static_cast<unsigned>(staged++) % kStages];
-    const unsigned packed_step = walk.tap * sizes.tiles * sizes.steps + step_of_tap;
-    const uint32_t real = __ballot_sync(kFullMask, in_range(walk.source, features.count));
-    if (real) {
-      gather_rows<kAligned>(stage.rows[warp], features, walk.source,
-                            step_of_tap * Tile::kStepChannels);
-    }
-    copy_weights<Tile>(stage.weights, packed + uint64_t{packed_step} * Tile::kStepWeights);
-    if (++step_of_tap == sizes.steps) step_of_tap = 0, walk.advance();
-    fed |= real;
-    return real;
-  };
-
-  typename Tile::Sums sums;
-  wait_for_previous_kernel();  // which packs the weights
-  for (int step = 1 - kStages; step < staged; ++step) {
-    ptx::await_copies<kStages - 2>();
-    __syncthreads();
-#pragma unroll
-    for (int i = 1; i < kStages; ++i) in_flight[i - 1] = in_flight[i];
-    in_flight[kStages - 1] = walk.tap >= 0 ? stage_step() : 0;
-    ptx::commit_copies();
-    auto& stage = stages[static_cast<unsigned>(step) % kStages];
-    if (in_flight[0]) sums.add(stage.weights, stage.rows[warp], in_flight[0]);
-  }
-  sums.template store<kAligned>(out + int64_t{sample} * route.rows * sizes.out_channels,
-                                in_range(row, route.rows) ? row : -1, fed, tile * sums.kColumns,
-                                sizes.out_channels);
-}
-
-template <typename Tile, typename T = typename Tile::T>
-void run(Call& call) {
-  const Tensor weight = call.input("weight");
-  const Route route(call);
-  const int in_channels = weight.dim(-2), out_channels = weight.dim(-1);
-  const Sizes sizes = {
-      in_channels, out_channels, ceil_div<unsigned>(out_channels, Tile::Sums::kColumns),
-      ceil_div<unsigned>(in_channels, Tile::kStepChannels), static_cast<unsigned>(call.rows())};
-  const int64_t vectors =
-      call.batch() * route.taps * sizes.tiles * sizes.steps * Tile::kStepWeights;
-  Words* packed = call.workspace.take<Words>(vectors);
-  const Rows<T> features = whole_vector_rows<T>(call, call.input("features"));
-  launch(pack_weight<Tile>, {blocks_for(vectors, 128), 128}, call.stream, weight.as<T>(), packed,
-         vectors, sizes);
-
-  const int64_t runs = call.batch() * call.rows() * ceil_div(int64_t{route.rows}, Tile::kThreads);
-  const Grid grid = {blocks_for(runs * sizes.tiles, 1), Tile::kThreads,
-                     Tile::kStages * sizeof(typename Tile::Stage)};
-  // Even a test of alignment within the kernel would make it spill registers.
-  launch(features.aligned && aligned({call.output("out")}) ? convolve<Tile, true>
-                                                           : convolve<Tile, false>,
-         overlapping(grid), call.stream, features, packed, route, call.output("out").as<T>(),
-         sizes);
+// The kernels that fit the call's sizes or the GPU more closely than the tilings below do.
+bool try_fitted(Call& call) {
+  if (strategy_of(call) == "plain") return false;
+#ifdef JAX_EXT_SM90A
+  if (try_wgmma_conv(call)) return true;
+#endif
+  return try_split_conv(call) || try_narrow_conv(call);
 }
 
 template <typename T>
 void run_on_tensor_cores(Call& call) {
+  if (try_fitted(call)) return;
   const Tensor weight = call.input("weight");
   const int64_t outputs = weight.dim(-1);
   if (weight.dim(-2) <= kChunkVectors * kPerVector<T>) {

@@ -34,7 +34,7 @@ struct WeightIndex {
 template <typename T, int kColumns>
 struct WarpSums {
   static constexpr int kOwn = kColumns / 8;                      // channels of a lane
-  static constexpr int kStored = std::min(kOwn, kPerVector<T>);  // channels in one store
+  static constexpr int kStored = std::gcd(kOwn, kPerVector<T>);  // channels in one store
   Acc<T> sums[4][kOwn / 2][4] = {};
 
   __device__ Acc<T>& at(int r, int side, int n) { return sums[r][n / 2][n % 2 * 2 + side]; }

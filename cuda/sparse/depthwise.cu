@@ -1,8 +1,9 @@
-// Depthwise convolution, in which each channel has its own weight for each tap, and the gradient of
-// that weight. With the route reversed, the convolution is also the gradient of the features.
+// Convolution in groups of W = 1, 2 or 4 channels, which are too narrow for tensor cores, and the
+// gradient of its weight, [taps, W, channels]. W = 1 is depthwise. With the route reversed, the
+// convolution is also the gradient of the features.
 //
 // Both only gather, and add in a fixed order, so their results are the same on every run. A thread
-// takes N adjacent channels: 16 bytes where rows allow it, and otherwise one.
+// takes N adjacent channels: at least 16 bytes where rows allow it, and otherwise one group.
 #include "common/dtypes.cuh"
 #include "sparse/route.cuh"
 
@@ -17,15 +18,35 @@ struct Sizes {
   int samples;  // that share a weight
 };
 
-template <typename T, int N>
-__device__ void add_products(Vec<Acc<T>, N>& sums, const Vec<T, N>& a, const Vec<T, N>& b) {
+// A thread's channels, and how they lie in memory.
+template <typename T_, int W_, bool kWide>
+struct Channels {
+  using T = T_;
+  static constexpr int W = W_, N = kWide ? std::max<int>(W, kVectorBytes / sizeof(T)) : W;
+  // Whole words, or a load in flight would hold a register for each 16-bit value.
+  using Stored = std::conditional_t<kWide, Vec<uint32_t, N * sizeof(T) / 4>, UnalignedVec<T, N>>;
+
+  __device__ static Stored load(const T* from) { return *reinterpret_cast<const Stored*>(from); }
+
+  __device__ static void store(T* to, const Vec<T, N>& values) {
+    Stored stored;
+    memcpy(&stored, &values, sizeof stored);
+    *reinterpret_cast<Stored*>(to) = stored;
+  }
+
+  // Multiplies the `j`-th channel of each group on the left by all the group's on the right.
+  __device__ static void add_products(Vec<Acc<T>, N>& sums, const Stored& left, int j,
+                                      const Stored& right) {
+    Vec<T, N> x, b;
+    memcpy(&x, &left, sizeof x), memcpy(&b, &right, sizeof b);
 #pragma unroll
-  for (int i = 0; i < N; ++i) sums[i] += Acc<T>(a[i]) * Acc<T>(b[i]);
-}
+    for (int i = 0; i < N; ++i) sums[i] += Acc<T>(x[i / W * W + j]) * Acc<T>(b[i]);
+  }
+};
 
 // A thread sums its channels of one place, over the taps that the place's group uses.
-template <typename T, int N>
-__global__ void __launch_bounds__(kItemThreads)
+template <typename Own, typename T = typename Own::T, int N = Own::N, int W = Own::W>
+__global__ void __launch_bounds__(kItemThreads, W == 1 ? 3 : 2)
     convolve_channels(const T* __restrict__ features, const T* __restrict__ weight, Route routes,
                       T* __restrict__ out, Sizes sizes) {
   const unsigned per_row = sizes.channels / N;
@@ -37,15 +58,16 @@ __global__ void __launch_bounds__(kItemThreads)
   const Route route = routes.of_sample(sample);
   const int32_t row = route.order[place];
   features += sample * sizes.sources * sizes.channels + channel;
-  weight += static_cast<unsigned>(sample) / sizes.samples * int64_t{route.taps} * sizes.channels +
-            channel;
+  weight +=
+      static_cast<unsigned>(sample) / sizes.samples * int64_t{route.taps} * W * sizes.channels +
+      channel;
 
   Vec<Acc<T>, N> sums = {};
   for (int word = 0; word < mask_words(route.taps); ++word) {
     for (uint32_t left = route.used_taps(place / kGroupRows, word); left;) {
       int taps[kTogether];
       int32_t sources[kTogether];
-      Vec<T, N> values[kTogether];
+      typename Own::Stored values[kTogether];
 #pragma unroll
       for (int i = 0; i < kTogether; ++i, left &= left - 1) {
         taps[i] = word * kMaskBits + lowest_bit(left);
@@ -54,19 +76,22 @@ __global__ void __launch_bounds__(kItemThreads)
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
         if (in_range(sources[i], sizes.sources)) {
-          values[i] = load_vec<N>(features + int64_t{sources[i]} * sizes.channels);
+          values[i] = Own::load(features + int64_t{sources[i]} * sizes.channels);
         }
       }
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
-        if (in_range(sources[i], sizes.sources)) {
-          add_products(sums, values[i], load_vec<N>(weight + int64_t{taps[i]} * sizes.channels));
+        if (!in_range(sources[i], sizes.sources)) continue;
+#pragma unroll
+        for (int j = 0; j < W; ++j) {
+          Own::add_products(sums, values[i], j,
+                            Own::load(weight + int64_t{taps[i] * W + j} * sizes.channels));
         }
       }
     }
   }
   if (in_range(row, route.rows)) {
-    store_vec(out + (sample * route.rows + row) * sizes.channels + channel, cast_vec<T>(sums));
+    Own::store(out + (sample * route.rows + row) * sizes.channels + channel, cast_vec<T>(sums));
   }
 }
 
@@ -80,8 +105,8 @@ struct Split {
   int64_t groups, groups_per_run;  // counted across the samples that share a weight
 };
 
-template <typename T, int N>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+template <typename Own, typename T = typename Own::T, int N = Own::N, int W = Own::W>
+__global__ void __launch_bounds__(kWarps* kWarpSize, W == 1 ? 3 : 1)
     sum_runs(const T* __restrict__ x, const T* __restrict__ y, Route routes, Acc<T>* partials,
              Sizes sizes, Split split) {
   __shared__ Vec<Acc<T>, N> of_warps[kWarps][kWarpSize];
@@ -96,7 +121,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   x += first_sample * sizes.sources * sizes.channels + channel;
   y += first_sample * routes.rows * sizes.channels + channel;
 
-  Vec<Acc<T>, N> sums = {};
+  Vec<Acc<T>, N> sums[W] = {};
   const int64_t first = partial % split.runs * split.groups_per_run;
   const int64_t end = min(first + split.groups_per_run, split.groups);
   // Each lane reads the mask of one group, and the warp then visits those that use the tap.
@@ -126,35 +151,41 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
       __syncwarp();
       const int count = channel < sizes.channels ? __popc(pairs) : 0;
       for (int at = slot; at < count; at += kTogether * slots) {
-        Vec<T, N> a[kTogether], b[kTogether];
+        typename Own::Stored a[kTogether], b[kTogether];
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
           if (at + i * slots >= count) continue;
           const int2 pair = queues[warp][at + i * slots];
-          a[i] = load_vec<N>(x + int64_t{pair.x} * sizes.channels);
-          b[i] = load_vec<N>(y + int64_t{pair.y} * sizes.channels);
+          a[i] = Own::load(x + int64_t{pair.x} * sizes.channels);
+          b[i] = Own::load(y + int64_t{pair.y} * sizes.channels);
         }
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
-          if (at + i * slots < count) add_products(sums, a[i], b[i]);
+          if (at + i * slots >= count) continue;
+#pragma unroll
+          for (int j = 0; j < W; ++j) Own::add_products(sums[j], a[i], j, b[i]);
         }
       }
       __syncwarp();
     }
   }
 
-  for (int step = split.lanes; step < kWarpSize; step *= 2) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) sums[i] += __shfl_xor_sync(kFullMask, sums[i], step);
-  }
-  of_warps[warp][lane] = sums;
-  __syncthreads();
   const int column = tile * split.lanes * N + threadIdx.x;
-  if (threadIdx.x >= split.lanes * N || column >= sizes.channels) return;
-  Acc<T> sum = 0;
 #pragma unroll
-  for (int w = 0; w < kWarps; ++w) sum += of_warps[w][threadIdx.x / N][threadIdx.x % N];
-  partials[(int64_t{partial} * routes.taps + tap) * sizes.channels + column] = sum;
+  for (int j = 0; j < W; ++j) {
+    for (int step = split.lanes; step < kWarpSize; step *= 2) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) sums[j][i] += __shfl_xor_sync(kFullMask, sums[j][i], step);
+    }
+    if (j > 0) __syncthreads();
+    of_warps[warp][lane] = sums[j];
+    __syncthreads();
+    if (threadIdx.x >= split.lanes * N || column >= sizes.channels) continue;
+    Acc<T> sum = 0;
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) sum += of_warps[w][threadIdx.x / N][threadIdx.x % N];
+    partials[((int64_t{partial} * routes.taps + tap) * W + j) * sizes.channels + column] = sum;
+  }
 }
 
 // A block adds the runs of 32 elements of the gradient, each warp taking a share of the runs.
@@ -178,15 +209,19 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   gradient[batch * elements + element] = T(sum);
 }
 
-// Calls `fn(Tag<T>{}, N)`, with the widest N that the channels and addresses allow.
+// Calls `fn` with the widest `Channels` that the weight's shape and the addresses allow.
 template <typename Fn>
-void dispatch_vector(const Tensor& features, bool is_aligned, Fn fn) {
-  dispatch_float(features.dtype, [&](auto tag) {
-    constexpr int kWide = kVectorBytes / sizeof(typename decltype(tag)::type);
-    if (is_aligned && features.dim(-1) % kWide == 0) {
-      return fn(tag, std::integral_constant<int, kWide>{});
-    }
-    fn(tag, std::integral_constant<int, 1>{});
+void dispatch_channels(const Tensor& weight, bool is_aligned, Fn fn) {
+  dispatch_float(weight.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    const bool is_wide = is_aligned && weight.dim(-1) * sizeof(T) % kVectorBytes == 0;
+    dispatch_bool(is_wide, [&](auto wide) {
+      constexpr bool kWide = decltype(wide)::value;
+      if (weight.dim(-2) == 1) return fn(Channels<T, 1, kWide>{});
+      if (weight.dim(-2) == 2) return fn(Channels<T, 2, kWide>{});
+      require(weight.dim(-2) == 4, "the kernel needs groups of 1, 2 or 4 channels");
+      fn(Channels<T, 4, kWide>{});
+    });
   });
 }
 
@@ -200,10 +235,11 @@ void sparse_depthwise(Call& call) {
   const Tensor weight = call.aligned_input("weight");
   const Route route(call);
   const Sizes sizes = sizes_of(call, features);
-  dispatch_vector(features, aligned({features, out}), [&](auto tag, auto width) {
-    using T = typename decltype(tag)::type;
-    constexpr int N = decltype(width)::value;
-    launch(convolve_channels<T, N>,
+  dispatch_channels(weight, aligned({features, out}), [&](auto own) {
+    using Own = decltype(own);
+    using T = typename Own::T;
+    constexpr int N = Own::N;
+    launch(convolve_channels<Own>,
            item_grid(call.batch() * call.rows(), int64_t{route.rows} * (sizes.channels / N)),
            call.stream, features.as<T>(), weight.as<T>(), route, out.as<T>(), sizes);
   });
@@ -215,22 +251,23 @@ void sparse_depthwise_gradient(Call& call) {
   const Tensor x = call.input("features"), y = call.input("out"), gradient = call.output("weight");
   const Route route(call);
   const Sizes sizes = sizes_of(call, x);
-  const int64_t elements = int64_t{route.taps} * sizes.channels;
+  const int64_t elements = route.taps * gradient.dim(-2) * sizes.channels;
   Split split = {.groups = call.rows() * mask_groups(route.rows)};
   const int64_t most_runs =
       std::clamp<int64_t>(kMostPartials / (call.batch() * elements), 1, kMostRuns);
   split.groups_per_run = ceil_div(split.groups, most_runs * kWarps) * kWarps;
   split.runs = ceil_div(split.groups, split.groups_per_run);
-  dispatch_vector(x, aligned({x, y}), [&](auto tag, auto width) {
-    using T = typename decltype(tag)::type;
-    constexpr int N = decltype(width)::value;
+  dispatch_channels(gradient, aligned({x, y}), [&](auto own) {
+    using Own = decltype(own);
+    using T = typename Own::T;
+    constexpr int N = Own::N;
     for (split.lanes = 1; split.lanes < kWarpSize && split.lanes * N < sizes.channels;) {
       split.lanes *= 2;
     }
     split.tiles = ceil_div(sizes.channels, split.lanes * N);
     Acc<T>* partials = call.workspace.take<Acc<T>>(call.batch() * split.runs * elements);
     const int64_t blocks = call.batch() * split.runs * split.tiles * route.taps;
-    launch(sum_runs<T, N>, {blocks_for(blocks, 1), kWarps * kWarpSize}, call.stream, x.as<T>(),
+    launch(sum_runs<Own>, {blocks_for(blocks, 1), kWarps * kWarpSize}, call.stream, x.as<T>(),
            y.as<T>(), route, partials, sizes, split);
     launch(add_runs<T>,
            {blocks_for(call.batch() * ceil_div(elements, kWarpSize), 1), kWarps * kWarpSize},

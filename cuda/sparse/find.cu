@@ -7,7 +7,8 @@ namespace {
 // A warp waits for its longest probe: keep the table airy.
 constexpr int kSlotsPerRow = 4;
 
-__global__ void insert_rows(RowIndex index, Shape shape, Census census) {
+template <typename Table>
+__global__ void insert_rows(RowIndex<Table> index, Shape shape, Census census) {
   let_next_kernel_start();
   const auto [sample, row] = this_item(index.count);
   if (row >= index.count) return;
@@ -24,7 +25,8 @@ __global__ void insert_rows(RowIndex index, Shape shape, Census census) {
   if (census.valid && rejected >= 0) census.valid[sample * index.count + rejected] = false;
 }
 
-__global__ void find_rows(RowIndex index, const Cell* queries, int count, int32_t* rows) {
+__global__ void find_rows(RowIndex<CellTable> index, const Cell* queries, int count,
+                          int32_t* rows) {
   const auto [sample, query] = this_item(count);
   if (query >= count) return;
   const Cell cell = queries[sample * count + query];
@@ -32,7 +34,7 @@ __global__ void find_rows(RowIndex index, const Cell* queries, int count, int32_
 }
 
 void sparse_find(Call& call) {
-  const RowIndex index = index_rows(call, call.aligned_input("coords"), Shape(call, "shape"));
+  const auto index = index_rows(call, call.aligned_input("coords"), Shape(call, "shape"));
   const Tensor queries = call.aligned_input("queries");
   launch(find_rows, item_grid(call.batch(), queries.dim(-2)), call.stream, index,
          queries.as<Cell>(), queries.dim(-2), call.output("rows").as<int32_t>());
@@ -41,20 +43,29 @@ JAX_EXT_HANDLER(sparse_find);
 
 }  // namespace
 
-RowIndex index_rows(Call& call, const Tensor& coords, const Shape& shape, Census census) {
+template <typename Table>
+RowIndex<Table> index_rows(Call& call, const Tensor& coords, const Shape& shape, Census census) {
   const int count = coords.dim(-2);
-  const RowIndex index = {coords.as<Cell>(), count,
-                          CellTable(call, int64_t{count} * kSlotsPerRow, count),
-                          CellFilter(call, count)};
+  const auto make_table = [&] {
+    if constexpr (std::is_same_v<Table, CellTable>) {
+      return CellTable(call, int64_t{count} * kSlotsPerRow, count);
+    } else {
+      return NumberedTable(call, count, shape);
+    }
+  };
+  const RowIndex<Table> index = {coords.as<Cell>(), count, make_table(), CellFilter(call, count)};
   const int64_t counted = census.valid ? call.batch() : 0;
   fill_together({index.table.emptying(call),
                  index.filter.emptying(call),
                  {census.valid, counted * count, true},
                  {census.duplicates, counted * 4, 0}},
                 call.stream);
-  launch(insert_rows, overlapping(item_grid(call.batch(), count)), call.stream, index, shape,
+  launch(insert_rows<Table>, overlapping(item_grid(call.batch(), count)), call.stream, index, shape,
          census);
   return index;
 }
+
+template RowIndex<CellTable> index_rows(Call&, const Tensor&, const Shape&, Census);
+template RowIndex<NumberedTable> index_rows(Call&, const Tensor&, const Shape&, Census);
 
 }  // namespace jax_ext::sparse

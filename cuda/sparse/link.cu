@@ -15,21 +15,26 @@ constexpr int kWindowRows = 1 << 18;
 constexpr int kTogether = 3;  // look-ups along x that a thread has in flight
 
 // One direction of the map: `geometry` leads from each row's cell to the `sources` that it reads.
+template <typename Table>
 struct Direction {
   const Cell* cells;
   const bool* valid;  // null if the cells are distinct
   int rows;
-  RowIndex sources;
+  RowIndex<Table> sources;
   Geometry geometry;
   int own_tap = -1;  // through which a row reads itself, and needs no look-up
 };
+
+// With a `NumberedTable` comes a shorter sort key, in which a row's own tap may have no bit.
+template <typename Table>
+constexpr bool kHasShortKeys = std::is_same_v<Table, NumberedTable>;
 
 // A row's sort key: its sample and window, then one bit for each tap, or for several if many.
 struct KeyLayout {
   int window_rows, windows, tap_bits, bits;
   uint8_t bit_of_tap[kMaxTaps];
 
-  KeyLayout(const Geometry& geometry, int64_t samples, int rows) {
+  KeyLayout(const Geometry& geometry, int64_t samples, int rows, bool may_shorten) {
     windows = ceil_div(int64_t{rows}, kWindowRows);
     window_rows = ceil_div(int64_t{rows}, windows);
     const int window_bits = samples * windows > 1 ? bits_for(samples * windows - 1) : 0;
@@ -51,6 +56,18 @@ struct KeyLayout {
                      [&](int a, int b) { return distance(a) < distance(b); });
     for (int rank = 0; rank < geometry.taps; ++rank) {
       bit_of_tap[taps[rank]] = rank * tap_bits / geometry.taps;
+    }
+
+    // The sort takes a pass for every 8 bits, and 27 taps just miss three. But the centre of a
+    // submanifold kernel tells no rows apart, and the farthest taps can share bits in pairs without
+    // making groups use more taps. The centre gets a bit past the key's.
+    constexpr int kShortBits = 24, kMostPairs = 4;
+    const int pairs = geometry.taps - 1 + window_bits - kShortBits;
+    if (!may_shorten || pairs < 0 || pairs > kMostPairs || 2 * pairs >= geometry.taps) return;
+    bits = kShortBits, tap_bits = bits - window_bits;
+    bit_of_tap[taps[0]] = tap_bits;
+    for (int rank = 1, single = tap_bits - pairs; rank < geometry.taps; ++rank) {
+      bit_of_tap[taps[rank]] = rank <= single ? rank - 1 : single + (rank - 1 - single) / 2;
     }
   }
 
@@ -86,8 +103,9 @@ __device__ uint32_t likely_taps(const Geometry& geometry, const CellFilter& filt
   return used;
 }
 
+template <typename Table>
 __global__ void __launch_bounds__(kItemThreads, 4)
-    make_keys(Direction direction, const __grid_constant__ KeyLayout layout, uint32_t* keys,
+    make_keys(Direction<Table> direction, const __grid_constant__ KeyLayout layout, uint32_t* keys,
               int32_t* rows) {
   wait_for_previous_kernel();  // which indexes the sources
   const Item item = this_item(direction.rows);
@@ -96,24 +114,31 @@ __global__ void __launch_bounds__(kItemThreads, 4)
   const Cell cell = direction.cells[at];
   const bool valid = direction.valid ? direction.valid[at] : direction.geometry.shape.holds(cell);
   const CellFilter filter = direction.sources.filter.of_sample(item.sample);
-  const uint32_t used = valid ? likely_taps(direction.geometry, filter, layout, cell) : 0;
+  uint32_t used = valid ? likely_taps(direction.geometry, filter, layout, cell) : 0;
+  if constexpr (kHasShortKeys<Table>) used &= (1u << layout.tap_bits) - 1;
   keys[at] = layout.key(item.sample, item.index, used);
   rows[at] = item.index;
 }
 
+template <typename Table>
 __global__ void __launch_bounds__(kItemThreads, 4)
-    write_route(Direction direction, const __grid_constant__ KeyLayout layout, const uint32_t* keys,
-                const int32_t* order, int32_t* table, uint32_t* masks) {
+    write_route(Direction<Table> direction, const __grid_constant__ KeyLayout layout,
+                const uint32_t* keys, const int32_t* order, int32_t* table, uint32_t* masks) {
   wait_for_previous_kernel();  // the last of the sort
   const int rows = direction.rows, taps = direction.geometry.taps;
   const auto [sample, place] = this_item(rows);
   if (place - lane_id() >= rows) return;
   const bool real = place < rows;
   const int64_t first = sample * rows;
-  const uint32_t used = real ? layout.used(keys[first + place]) : 0;
+  uint32_t used = real ? layout.used(keys[first + place]) : 0;
+  if constexpr (kHasShortKeys<Table>) {  // where a row with no neighbour has the key of padding
+    if (real && !used && direction.own_tap >= 0 && direction.valid[first + order[first + place]]) {
+      used = 1u << layout.bit_of_tap[direction.own_tap];
+    }
+  }
   const int32_t row = used ? order[first + place] : 0;
   const Cell cell = direction.cells[first + row];
-  const CellTable index = direction.sources.table.of_sample(sample);
+  const Table index = direction.sources.table.of_sample(sample);
   const Cell* cells = direction.sources.cells + sample * direction.sources.count;
   table += first * taps + place;
   masks += (sample * mask_groups(rows) + place / kGroupRows) * mask_words(taps);
@@ -164,48 +189,58 @@ __global__ void __launch_bounds__(kItemThreads, 4)
   }
 }
 
-void build_route(Call& call, const Direction& direction, const std::string& prefix) {
+template <typename Table>
+void build_route(Call& call, const Direction<Table>& direction, const std::string& prefix) {
   require(direction.geometry.taps <= kMaxTaps, "the kernel has too many taps");
   Workspace scratch = call.workspace;
   const int64_t count = call.batch() * direction.rows;
   uint32_t *keys = scratch.take<uint32_t>(count), *sorted_keys = scratch.take<uint32_t>(count);
   int32_t *rows = scratch.take<int32_t>(count),
           *order = call.output(prefix + "order").as<int32_t>();
-  const KeyLayout layout(direction.geometry, call.batch(), direction.rows);
+  const KeyLayout layout(direction.geometry, call.batch(), direction.rows,
+                         kHasShortKeys<Table> && direction.own_tap >= 0);
   const Grid grid = overlapping(item_grid(call.batch(), direction.rows));
-  launch(make_keys, grid, call.stream, direction, layout, keys, rows);
+  launch(make_keys<Table>, grid, call.stream, direction, layout, keys, rows);
   sort_pairs(keys, sorted_keys, rows, order, count, layout.bits, scratch, call.stream);
-  launch(write_route, grid, call.stream, direction, layout, sorted_keys, order,
+  launch(write_route<Table>, grid, call.stream, direction, layout, sorted_keys, order,
          call.output(prefix + "table").as<int32_t>(), call.output(prefix + "masks").as<uint32_t>());
 }
 
+template <typename Table>
 void link_back(Call& call, const Tensor& coords, const Tensor& out_coords, const bool* valid) {
   const Geometry onward(call);
-  const RowIndex outputs = index_rows(call, out_coords, onward.out_shape);
+  const auto outputs = index_rows<Table>(call, out_coords, onward.out_shape);
   const int rows = coords.dim(-2);
-  build_route(call, {coords.as<Cell>(), valid, rows, outputs, onward}, "back_");
+  build_route<Table>(call, {coords.as<Cell>(), valid, rows, outputs, onward}, "back_");
 }
 
-void sparse_link(Call& call) {
+template <typename Table>
+void link(Call& call) {
   const Geometry reversed(call, true);
   const Census census = {call.output("valid").as<bool>(), call.output("duplicates").as<int32_t>()};
   const Tensor coords = call.aligned_input("coords"), out_coords = call.aligned_input("out_coords");
-  const RowIndex inputs = index_rows(call, coords, reversed.out_shape, census);
+  const auto inputs = index_rows<Table>(call, coords, reversed.out_shape, census);
   if (out_coords) {
     const int rows = out_coords.dim(-2);
-    build_route(call, {out_coords.as<Cell>(), nullptr, rows, inputs, reversed}, "");
+    build_route<Table>(call, {out_coords.as<Cell>(), nullptr, rows, inputs, reversed}, "");
   } else {
     const int centre = reversed.taps / 2;
-    build_route(call, {inputs.cells, census.valid, inputs.count, inputs, reversed, centre}, "");
+    build_route<Table>(call, {inputs.cells, census.valid, inputs.count, inputs, reversed, centre},
+                       "");
   }
   // Exported programs may ask for both routes in one call.
-  if (call.output("back_table")) link_back(call, coords, out_coords, census.valid);
+  if (call.output("back_table")) link_back<Table>(call, coords, out_coords, census.valid);
+}
+
+void sparse_link(Call& call) {
+  strategy_of(call) == "plain" ? link<CellTable>(call) : link<NumberedTable>(call);
 }
 JAX_EXT_HANDLER(sparse_link);
 
 void sparse_link_back(Call& call) {
   const Tensor coords = call.aligned_input("coords"), out_coords = call.aligned_input("out_coords");
-  link_back(call, coords, out_coords, call.input("valid").as<bool>());
+  const auto run = strategy_of(call) == "plain" ? link_back<CellTable> : link_back<NumberedTable>;
+  run(call, coords, out_coords, call.input("valid").as<bool>());
 }
 JAX_EXT_HANDLER(sparse_link_back);
 

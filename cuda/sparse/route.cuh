@@ -19,6 +19,15 @@ __device__ inline bool in_range(int index, int count) {
   return static_cast<unsigned>(index) < static_cast<unsigned>(count);
 }
 
+// Which kernels a call may use: see jax_ext/sparse/_strategy.py.
+inline std::string_view strategy_of(const Call& call) {
+  try {
+    return call.text("strategy");
+  } catch (const std::runtime_error&) {  // a program that an earlier release exported names none
+    return "plain";
+  }
+}
+
 struct Route {
   const int32_t* table;   // [samples, taps, rows]: the row that each place reads through each tap
   const int32_t* order;   // [samples, rows]: the row that each place writes

@@ -30,6 +30,9 @@ __device__ void fetch_vector(void* to, const T* from, bool wanted) {
   }
 }
 
+// Each file needs its own copy, since some are compiled for one architecture alone.
+namespace {
+
 template <typename T>
 __global__ void pad_rows(const T* from, T* to, int64_t vectors, int channels) {
   const int64_t vector = global_thread();
@@ -56,4 +59,5 @@ Rows<T> whole_vector_rows(Call& call, const Tensor& features) {
   return {padded, count, width, true};
 }
 
+}  // namespace
 }  // namespace jax_ext::sparse

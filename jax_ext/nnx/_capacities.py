@@ -153,6 +153,10 @@ def plan_capacities(
     Returns:
       `{layer's path: capacity}` for the layers that were set.
 
+    Raises:
+      TypeError: `model` is not a module or is traced, or `samples` is not a list.
+      ValueError: `samples` is empty, or `margin` is below 1.
+
     >>> from jax_ext.nnx import StridedConv
     >>> model = nnx.Sequential(StridedConv(1, 4, 3, stride=2, padding=1, rngs=nnx.Rngs(0)))
     >>> plan_capacities(model, [sparse.SparseTensor([[1.0]], [[0, 3, 3, 3]], (8, 8, 8))])
@@ -194,6 +198,15 @@ def overflow(model: nnx.Module) -> dict[str, tuple[int, int]]:
     Each layer keeps its worst call since it was built or planned as NNX state, like a batch
     norm's averages. So this sees the calls under `nnx.jit`, and those under `jax.jit` whose state
     was passed back to `nnx.update`. Reading it waits for the device.
+
+    Args:
+      model: any module; its layers are found at any depth.
+
+    Returns:
+      An empty dict if no layer has dropped a row.
+
+    Raises:
+      TypeError: `model` is not a module, or is traced.
 
     >>> from jax_ext.nnx import StridedConv
     >>> model = nnx.Sequential(StridedConv(1, 4, 3, padding=1, capacity=20, rngs=nnx.Rngs(0)))

@@ -32,8 +32,24 @@ class SparseConv(nnx.Module):
     """`sparse.conv` with learned weights. The map that it is called with sets the geometry.
 
     As in `nnx.Conv`, the parameters are `bias` and `kernel`, which is
-    `[*kernel_size, in_features / feature_group_count, out_features]`, and `dtype` is that of the
-    computation, by default the widest of its operands. One int as `kernel_size` stands for three.
+    `[*kernel_size, in_features / feature_group_count, out_features]`.
+
+    Args:
+      in_features: the input's channels.
+      out_features: the output's channels.
+      kernel_size: an int is for a 3-D grid; for two or four axes, give a size for each.
+      use_bias: whether to add a bias to the valid rows.
+      feature_group_count: as for `sparse.conv`; `in_features` makes the layer depthwise.
+      dtype: of the computation; by default the widest of its operands.
+      param_dtype: of the parameters.
+      precision: as for `sparse.conv`.
+      kernel_init: draws the kernel.
+      bias_init: draws the bias.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      rngs: for the initial parameters.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> kernel_map = sparse.submanifold_map([[0, 0, 0, 0], [0, 0, 0, 1]], (1, 1, 2), 3)
     >>> SparseConv(4, 8, 3, rngs=nnx.Rngs(0))(jnp.ones((2, 4)), kernel_map).shape

@@ -77,9 +77,15 @@ class SubmanifoldConv(SparseConv):
     """A centred convolution that keeps its input's rows. Layers on the same rows share one map.
 
     Args:
+      in_features: the input's channels.
+      out_features: the output's channels.
       kernel_size: odd. An int is for a 3-D grid; for two or four axes, give a size for each.
-      dilation: as for `sparse.submanifold_map`.
-      options: as for `SparseConv`, such as `use_bias`, `feature_group_count`, `dtype` and `rngs`.
+      dilation: the distance between taps; an int, or one for each axis.
+      **options: as for `SparseConv`, such as `use_bias`, `feature_group_count`, `dtype` and `rngs`,
+        which is required.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> x = SparseTensor([[1.0], [2.0]], [[0, 0, 0, 0], [0, 0, 0, 1]], (1, 1, 2))
     >>> SubmanifoldConv(1, 8, 3, rngs=nnx.Rngs(0))(x).features.shape
@@ -114,11 +120,22 @@ class StridedConv(SparseConv, _Strided):
     """An ordinary convolution, with a row for every cell that an input reaches.
 
     Args:
+      in_features: the input's channels.
+      out_features: the output's channels.
       kernel_size: an int is for a 3-D grid; for two or four axes, give a size for each.
-      stride, padding, dilation, expand, on_overflow: as for `sparse.conv_map`.
+      stride: the step between windows; an int, or one for each axis.
+      padding: the cells added at both ends of each axis; an int, or one for each axis.
+      dilation: the distance between taps; an int, or one for each axis.
+      expand: False makes only the cells `coords // stride`, as MinkowskiEngine does.
       capacity: the output's rows, which `plan_capacities` sets. Until then, a layer that cannot
         make more rows than it is given has as many, and any other refuses to run.
-      options: as for `SparseConv`.
+      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`; "ignore" does
+        not.
+      **options: as for `SparseConv`, such as `use_bias`, `feature_group_count`, `dtype` and `rngs`,
+        which is required.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> x = SparseTensor([[1.0], [2.0]], [[0, 0, 0, 0], [0, 1, 1, 1]], (4, 4, 4))
     >>> y = StridedConv(1, 8, 2, stride=2, rngs=nnx.Rngs(0))(x)
@@ -152,8 +169,25 @@ class StridedConv(SparseConv, _Strided):
 class TransposedConv(SparseConv, Planned):
     """A transposed convolution that creates rows, as a generative decoder does.
 
-    `stride`, `padding`, `dilation` and `output_padding` are as for `sparse.transposed_map`, and
-    the rest as for `StridedConv`. `InverseConv` returns to rows that exist.
+    Its rows are those of `sparse.transposed_map`. `InverseConv` returns to rows that exist.
+
+    Args:
+      in_features: the input's channels.
+      out_features: the output's channels.
+      kernel_size: an int is for a 3-D grid; for two or four axes, give a size for each.
+      stride: the step between windows; an int, or one for each axis.
+      padding: the cells cut from both ends of each axis; an int, or one for each axis.
+      dilation: the distance between taps; an int, or one for each axis.
+      output_padding: the cells added at the far end of each axis; an int, or one for each axis.
+      capacity: the output's rows, which `plan_capacities` sets. Until then, a layer that cannot
+        make more rows than it is given has as many, and any other refuses to run.
+      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`; "ignore" does
+        not.
+      **options: as for `SparseConv`, such as `use_bias`, `feature_group_count`, `dtype` and `rngs`,
+        which is required.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> x = SparseTensor([[1.0]], [[0, 1, 1]], (2, 2))
     >>> TransposedConv(1, 8, (2, 2), stride=2, capacity=4, rngs=nnx.Rngs(0))(x).coords.tolist()
@@ -202,7 +236,21 @@ class InverseConv(SparseConv):
     It is called `(x, onto)`. With no `stride`, it undoes the strided layer or pool that led from
     the rows of `onto` to those of `x`, through that layer's own map, and needs its `kernel_size`.
     With one, it builds a map between any two tensors, as if a `StridedConv` of this `stride`,
-    `padding` and `dilation` had led from `onto` to `x`. The rest is as for `SparseConv`.
+    `padding` and `dilation` had led from `onto` to `x`.
+
+    Args:
+      in_features: the input's channels.
+      out_features: the output's channels.
+      kernel_size: an int is for a 3-D grid; for two or four axes, give a size for each.
+      stride: None to undo a layer, or else an int or one for each axis.
+      padding: as for `StridedConv`; only with a `stride`.
+      dilation: the same.
+      **options: as for `SparseConv`, such as `use_bias`, `feature_group_count`, `dtype` and `rngs`,
+        which is required.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
+      ValueError: in a call with no `stride`, `x` is not one strided layer on from `onto`.
 
     >>> x = SparseTensor([[1.0], [2.0]], [[0, 0, 0, 0], [0, 1, 1, 1]], (4, 4, 4))
     >>> coarse = StridedConv(1, 8, 2, stride=2, rngs=nnx.Rngs(0))(x)
@@ -264,9 +312,22 @@ class _Pool(_Strided):
 
 
 class SparseMaxPool(_Pool):
-    """`sparse.max_pool` over windows, with the options of `StridedConv`, on a grid of any rank.
+    """`sparse.max_pool` over windows, from one tensor to another, on a grid of any rank.
 
-    `stride` is `kernel_size` by default.
+    Args:
+      kernel_size: an int, or one for each axis.
+      stride: the step between windows; `kernel_size` by default.
+      padding: the cells added at both ends of each axis; an int, or one for each axis.
+      dilation: the distance between taps; an int, or one for each axis.
+      expand: False makes only the cells `coords // stride`, as MinkowskiEngine does.
+      capacity: the output's rows, which `plan_capacities` sets. Until then, a layer that cannot
+        make more rows than it is given has as many, and any other refuses to run.
+      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`; "ignore" does
+        not.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> x = SparseTensor([[-3.0], [-1.0]], [[0, 0, 0], [0, 1, 1]], (2, 2))
     >>> SparseMaxPool(2)(x).features.tolist()
@@ -302,7 +363,17 @@ class _RowChange(Planned):
 
 
 class Prune(_RowChange):
-    """`sparse.prune`, called `(x, keep)`, with a capacity that `plan_capacities` sets."""
+    """`sparse.prune`, called `(x, keep)`, with a capacity that `plan_capacities` sets.
+
+    Args:
+      capacity: the output's rows; by default as many as it is given.
+      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`; "ignore" does
+        not.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
+    """
 
     def __call__(self, x: SparseTensor, keep: ArrayLike) -> SparseTensor:
         _check_tensor(self, x)
@@ -312,7 +383,17 @@ class Prune(_RowChange):
 
 
 class Union(_RowChange):
-    """`sparse.union`, called `(a, b)`, with a capacity that `plan_capacities` sets."""
+    """`sparse.union`, called `(a, b)`, with a capacity that `plan_capacities` sets.
+
+    Args:
+      capacity: the output's rows; by default as many as it is given.
+      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`; "ignore" does
+        not.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
+    """
 
     def __call__(self, a: SparseTensor, b: SparseTensor) -> SparseTensor:
         _check_tensor(self, a, "a")
@@ -324,6 +405,12 @@ class Union(_RowChange):
 
 class Pointwise(nnx.Module):
     """`x.map(f)` as a layer, which puts an activation or a dense layer in an `nnx.Sequential`.
+
+    Args:
+      f: takes floats `[N, C]` to `[N, any]`. A module's parameters belong to this layer.
+
+    Raises:
+      TypeError: `f` is not callable.
 
     >>> Pointwise(nnx.relu)(SparseTensor([[-1.0, 2.0]], [[0, 0, 0]], (1, 1))).features.tolist()
     [[0.0, 2.0]]

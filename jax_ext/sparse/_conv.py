@@ -10,10 +10,10 @@ from jax import Array
 from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_ext._core import _jax, checks
+from jax_ext._core import _jax, checks, trial
 from jax_ext._core.checks import Implementation
 from jax_ext._core.operation import operation
-from jax_ext.sparse._gemm import depthwise, gather_gemm
+from jax_ext.sparse._gemm import NARROW_WIDTHS, depthwise, gather_gemm
 from jax_ext.sparse._maps import KernelMap, check_map
 from jax_ext.sparse._tensor import SparseTensor, over_map
 
@@ -45,11 +45,11 @@ def _convolve(features: Array, matrices: Array, groups: int, routes: Any, **opti
     dense = lambda x, w: gather_gemm(dict(features=x, weight=w, **routes), **options)["out"]
     if groups == 1:
         return dense(features, matrices)
-    if width == 1:
-        operands = dict(
-            features=jnp.repeat(features, outputs // channels, 1), weight=matrices[:, 0]
-        )
-        return depthwise(operands | routes, implementation=options["implementation"])["out"]
+    # While that kernel is on trial, groups of several channels have a faster way than its fallback.
+    if width == 1 or (width in NARROW_WIDTHS and outputs == channels and trial.enabled()):
+        operands = dict(features=jnp.repeat(features, outputs // channels, 1), weight=matrices)
+        path = options["implementation"]
+        return depthwise(operands | routes, width=width, implementation=path)["out"]
     # The groups are a batch, not the blocks of one matrix, whose zeros would spread a NaN.
     parts = features.reshape(rows, groups, width)
     out = jax.vmap(dense, (1, 2), 1)(
@@ -77,11 +77,21 @@ def conv(
     `jax.default_matmul_precision`, is "highest". Derivatives of any order work, in both modes.
 
     Args:
-      features: an array, or a `SparseTensor`, which gives another.
-      weight: has a kernel axis for each axis of the grid, then `[Cin / groups, Cout]`.
+      features: floats `[N, Cin]`, or a `SparseTensor`.
+      weight: a kernel axis for each axis of the grid, then `[Cin / groups, Cout]`.
       kernel_map: built for the rows of `features`.
+      bias: `[Cout]`, added to the valid rows.
       feature_group_count: the groups, each of which takes a run of input channels to a run of
         output channels. With `Cin` of them the convolution is depthwise.
+      precision: as for `jax.lax.dot`.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Returns:
+      `[M, Cout]` on the map's output rows, in the promoted dtype; a tensor if given one.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
+      ValueError: `kernel_map` was built for other rows than the tensor's.
 
     >>> from jax_ext.sparse import submanifold_map
     >>> kernel_map = submanifold_map([[0, 0, 0, 0], [0, 0, 0, 1], [0, 0, 0, 3]], (1, 1, 4), 3)

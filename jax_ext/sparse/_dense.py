@@ -42,10 +42,23 @@ def to_dense(
     on_overflow: OnOverflow = "warn",
     implementation: Implementation = None,
 ) -> Array:
-    """Rows `[N, C]` at their `coords` `[N, 1 + rank]` in a grid `[B, *shape, C]` of zeros.
+    """Rows at their cells in a grid of zeros. Padding rows are left out.
 
-    Padding rows are left out. So are rows that repeat a cell, and those of a batch past
-    `batch_size`; `on_overflow="warn"` reports both outside `jit` and under `checkify`.
+    Args:
+      features: `[N, C]`.
+      coords: integers `[N, 1 + rank]`, such as `(batch, z, y, x)`, in any order. A row that is
+        negative or outside `shape` is padding, and so is one that repeats an earlier row.
+      shape: the grid; two to four ints, such as `(Z, Y, X)`.
+      batch_size: the scans in the result. Rows of a later batch are left out.
+      on_overflow: "warn" reports repeated rows, and those past `batch_size`, outside `jit` and
+        under `checkify`; "ignore" does not.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Returns:
+      `[batch_size, *shape, C]` in the dtype of `features`.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> to_dense([[5.0], [7.0]], [[0, 0, 0, 2], [-1, -1, -1, -1]], (1, 1, 3), 1).ravel().tolist()
     [0.0, 0.0, 5.0]
@@ -85,11 +98,21 @@ def from_dense(
     on_overflow: OnOverflow = "warn",
     implementation: Implementation = None,
 ) -> tuple[Array, Array, Array]:
-    """The cells of `dense` `[B, *shape, C]`, of rank 2 to 4, in which some channel is not 0.
+    """The cells of a dense grid in which some channel is not 0.
 
-    Returns `features` `[capacity, C]`, `coords` `[capacity, 1 + rank]` in ascending order with
-    padding (-1) last, and `dropped`, the count of cells that did not fit. `on_overflow="warn"`
-    reports those outside `jit` and under `checkify`.
+    Args:
+      dense: `[B, *shape, C]`, with two to four axes in `shape`.
+      capacity: the rows to return.
+      on_overflow: "warn" reports dropped cells outside `jit` and under `checkify`; "ignore" does
+        not.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Returns:
+      `features` `[capacity, C]`, `coords` `[capacity, 1 + rank]` in ascending order with padding
+      (-1) last, and `dropped`, the count of cells that did not fit.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> features, coords, _ = from_dense(jnp.array([0.0, 5.0]).reshape(1, 1, 1, 2, 1), capacity=2)
     >>> features.tolist(), coords.tolist()

@@ -1,6 +1,7 @@
 """The convolution and its weight gradient: two bilinear kernels that transpose into each other.
 
-There is one such pair for a matrix at each tap, and one for a depthwise weight, a vector at each.
+There is one such pair for a full matrix at each tap, and one for depthwise and other narrow groups,
+whose weight is `[taps, width, C]` for groups that take `width` channels to as many.
 The weight is a table, so a `vmap` over samples neither copies it nor builds a gradient for each.
 The rules therefore see a leading axis of samples on every other array.
 """
@@ -18,14 +19,27 @@ from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext._core.segments import for_sums, read_rows
 from jax_ext._core.signature import Signature
 from jax_ext.sparse._route import BACK, BACK_OPERANDS, Route, route_operands, to_row_order
+from jax_ext.sparse._strategy import strategy
+
+NARROW_WIDTHS = (1, 2, 4)  # that cuda/sparse/depthwise.cu takes
 
 
 def _multiply(spec: str, a: Array, b: Array, exact: bool) -> Array:
     return jnp.einsum(spec, a, b, precision="highest" if exact else "default")
 
 
+def _in_groups(x: Array, width: int) -> Array:
+    return x.reshape(*x.shape[:-1], x.shape[-1] // width, width)
+
+
 def _conv_reference(
-    features: Array, weight: Array, table: Array, order: Array, exact: bool = True, **_: Any
+    features: Array,
+    weight: Array,
+    table: Array,
+    order: Array,
+    exact: bool = True,
+    width: int = 0,
+    **_: Any,
 ) -> Arrays:
     features, weight = for_sums(features), for_sums(weight)
 
@@ -33,8 +47,11 @@ def _conv_reference(
     def add_tap(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
         matrix, rows = tap
         gathered = jax.vmap(read_rows)(features, rows)
-        if matrix.ndim == 1:
-            product = gathered * matrix
+        if width:
+            terms = _in_groups(gathered, width)[..., None] * _in_groups(matrix, width).swapaxes(
+                0, 1
+            )
+            product = terms.sum(-2).reshape(gathered.shape)
         else:
             product = _multiply("smi,io->smo", gathered, matrix, exact)
         return total + jnp.where(rows[..., None] >= 0, product, 0), None
@@ -45,16 +62,22 @@ def _conv_reference(
 
 
 def _gradient_reference(
-    features: Array, out: Array, table: Array, order: Array, exact: bool | None = None, **_: Any
+    features: Array,
+    out: Array,
+    table: Array,
+    order: Array,
+    exact: bool = True,
+    width: int = 0,
+    **_: Any,
 ) -> Arrays:
-    """A depthwise weight has no `exact`, since it never runs on tensor cores."""
     features, out = for_sums(features), jax.vmap(read_rows)(for_sums(out), order)
 
     def of_tap(rows: Array) -> Array:
         linked = jnp.where(rows[..., None] >= 0, out, 0)
         gathered = jax.vmap(read_rows)(features, rows)
-        if exact is None:
-            return (gathered * linked).sum((0, 1))
+        if width:
+            terms = _in_groups(gathered, width)[..., None] * _in_groups(linked, width)[..., None, :]
+            return terms.sum((0, 1)).swapaxes(0, 1).reshape(width, out.shape[-1])
         return _multiply("smi,smo->io", gathered, linked, exact)
 
     return {"weight": jax.lax.map(of_tap, table.swapaxes(0, 1))}
@@ -64,29 +87,31 @@ def _conv_shapes(features: Any, weight: Any, order: Any, **_: Any) -> Shapes:
     return {"out": ((*order.shape, weight.shape[-1]), features.dtype)}
 
 
-def _gradient_shapes(features: Any, out: Any, table: Any, **_: Any) -> Shapes:
-    return {"weight": ((table.shape[1], features.shape[2], out.shape[2]), features.dtype)}
+def _gradient_shapes(features: Any, out: Any, table: Any, width: int = 0, **_: Any) -> Shapes:
+    return {"weight": ((table.shape[1], width or features.shape[2], out.shape[2]), features.dtype)}
 
 
 def _most_rows(features: Any, order: Any, **_: Any) -> int:
     return len(order) * max(features.shape[1], order.shape[1])
 
 
+def _transposed(weight: Array, width: int | None) -> Array:
+    """The weight that leads from the output's channels to the input's."""
+    return _in_groups(weight, width).swapaxes(-3, -1).reshape(weight.shape) if width else weight.mT
+
+
 _kernel = functools.partial(Kernel, tables=["weight"], carried=BACK_OPERANDS, indexed=_most_rows)
-gather_gemm = _kernel("sparse_conv", _conv_shapes, _conv_reference)
-weight_gradient = _kernel("sparse_weight_gradient", _gradient_shapes, _gradient_reference)
+gather_gemm = _kernel("sparse_conv", _conv_shapes, _conv_reference, strategy=strategy)
+weight_gradient = _kernel(
+    "sparse_weight_gradient", _gradient_shapes, _gradient_reference, strategy=strategy
+)
 depthwise = _kernel("sparse_depthwise", _conv_shapes, _conv_reference, worthwhile=trial.enabled)
 depthwise_gradient = _kernel(
-    "sparse_depthwise_gradient",
-    lambda features, table, **_: {"weight": ((table.shape[1], features.shape[2]), features.dtype)},
-    _gradient_reference,
-    worthwhile=trial.enabled,
+    "sparse_depthwise_gradient", _gradient_shapes, _gradient_reference, worthwhile=trial.enabled
 )
 
 
-def _define_derivatives(conv: Kernel, gradient: Kernel, weight_axes: int) -> None:
-    """`weight_axes` counts the taps' axis and those of the channels."""
-
+def _define_derivatives(conv: Kernel, gradient: Kernel) -> None:
     def third(sig: Signature, wanted: str, known: Arrays) -> Array:
         """The gradient of `vdot(out, conv(features, weight))` for one, from the other two."""
         route, back = Route.named(known), Route.named(known, BACK)
@@ -97,10 +122,10 @@ def _define_derivatives(conv: Kernel, gradient: Kernel, weight_axes: int) -> Non
         features, weight = known["features" if wanted == "out" else "out"], known["weight"]
         if wanted == "features":
             if back is None:
-                weight = jnp.flip(weight, -weight_axes)
+                weight = jnp.flip(weight, -3)
             else:
                 routes = route_operands(back, route)
-            weight = weight.mT if weight_axes == 3 else weight
+            weight = _transposed(weight, sig.attrs.get("width"))
         return conv(dict(features=features, weight=weight, **routes), **sig.options)["out"]
 
     def jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
@@ -116,5 +141,5 @@ def _define_derivatives(conv: Kernel, gradient: Kernel, weight_axes: int) -> Non
         define_transpose(kernel)(transpose)
 
 
-_define_derivatives(gather_gemm, weight_gradient, 3)
-_define_derivatives(depthwise, depthwise_gradient, 2)
+_define_derivatives(gather_gemm, weight_gradient)
+_define_derivatives(depthwise, depthwise_gradient)

@@ -162,6 +162,13 @@ def submanifold_map(
       kernel_size: an odd int, or one for each axis.
       dilation: an int, or one for each axis.
       on_overflow: "warn" reports repeated rows outside `jit` and under `checkify`.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Returns:
+      A `KernelMap` onto the same `N` rows.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> submanifold_map([[0, 0, 0, 0], [0, 0, 0, 1], [-1, -1, -1, -1]], (1, 1, 2), 3).valid.tolist()
     [True, True, False]
@@ -188,12 +195,28 @@ def conv_map(
     """The map of an ordinary convolution, with a row for every output cell that an input reaches.
 
     Input `i` feeds output `o` through tap `t` where `i = o * stride - padding + t * dilation`.
-    The `capacity` new rows come in ascending order of their coords, with padding (-1) last. Those
-    that do not fit are counted in `dropped`, which `on_overflow="warn"` reports outside `jit` and
-    under `checkify`. Other arguments are as for `submanifold_map`, with kernels of any size.
 
-    With `expand=False` the rows are only the cells `coords // stride`, whatever the kernel reaches,
-    on a grid of `ceil(shape / stride)`. That is how MinkowskiEngine's layers stride.
+    Args:
+      coords: integers `[N, 1 + rank]`, such as `(batch, z, y, x)`, in any order. A row that is
+        negative or outside `shape` is padding, and so is one that repeats an earlier row.
+      shape: the grid; two to four ints, such as `(Z, Y, X)`.
+      kernel_size: an int, or one for each axis.
+      stride: the step between windows; an int, or one for each axis.
+      padding: the cells added at both ends of each axis; an int, or one for each axis.
+      dilation: the distance between taps; an int, or one for each axis.
+      expand: False makes only the cells `coords // stride`, whatever the kernel reaches, on a grid
+        of `ceil(shape / stride)`. That is how MinkowskiEngine's layers stride.
+      capacity: the output's rows. With 0, the map only counts them in `dropped`.
+      on_overflow: "warn" reports dropped and repeated rows outside `jit` and under `checkify`;
+        "ignore" does not.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Returns:
+      A `KernelMap` whose rows ascend by their coords, with padding (-1) last. Those that do not fit
+      are counted in `dropped`.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> coords = [[0, 0, 0, 5], [0, 0, 0, 0], [0, 1, 1, 1]]
     >>> down = conv_map(coords, (2, 2, 6), 2, stride=2, capacity=3)
@@ -225,7 +248,27 @@ def transposed_map(
 
     Input `i` feeds output `o = i * stride - padding + t * dilation` through tap `t`. An axis of
     `n` cells grows to `(n - 1) * stride - 2 * padding + dilation * (kernel_size - 1) + 1 +
-    output_padding`. The rest is as for `conv_map`.
+    output_padding`.
+
+    Args:
+      coords: integers `[N, 1 + rank]`, such as `(batch, z, y, x)`, in any order. A row that is
+        negative or outside `shape` is padding, and so is one that repeats an earlier row.
+      shape: the grid; two to four ints, such as `(Z, Y, X)`.
+      kernel_size: an int, or one for each axis.
+      stride: the step between windows; an int, or one for each axis.
+      padding: the cells cut from both ends of each axis; an int, or one for each axis.
+      dilation: the distance between taps; an int, or one for each axis.
+      output_padding: the cells added at the far end of each axis; an int, or one for each axis.
+      capacity: the output's rows. With 0, the map only counts them in `dropped`.
+      on_overflow: "warn" reports dropped and repeated rows outside `jit` and under `checkify`;
+        "ignore" does not.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Returns:
+      A `KernelMap` with new rows, ordered as those of `conv_map`.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> up = transposed_map([[0, 0, 0, 1]], (1, 1, 2), (1, 1, 2), stride=(1, 1, 2), capacity=2)
     >>> up.coords.tolist(), up.shape

@@ -83,10 +83,20 @@ def max_pool(
     *,
     implementation: Implementation = None,
 ) -> Any:
-    """The largest of each output's active inputs: `[N, C] -> [M, C]`. A row with none is 0.
+    """The largest of each output's active inputs.
 
     NaN wins. Among equal inputs the gradient goes to the first row, the same way on every run.
-    A `SparseTensor` gives another.
+
+    Args:
+      features: floats `[N, C]`, or a `SparseTensor`.
+      kernel_map: built for the rows of `features`.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Returns:
+      `[M, C]` on the map's output rows, or a tensor if given one. A row with no input is 0.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> from jax_ext.sparse import conv_map
     >>> down = conv_map([[0, 0, 0, 0], [0, 1, 1, 1]], (2, 2, 2), 2, stride=2, capacity=2)
@@ -103,10 +113,20 @@ def avg_pool(
     *,
     implementation: Implementation = None,
 ) -> Any:
-    """The mean of each output's active inputs: `[N, C] -> [M, C]`. A row with none is 0.
+    """The mean of each output's active inputs.
 
     Sums accumulate in at least float32, and have the same bits on every run.
-    A `SparseTensor` gives another.
+
+    Args:
+      features: floats `[N, C]`, or a `SparseTensor`.
+      kernel_map: built for the rows of `features`.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Returns:
+      `[M, C]` on the map's output rows, or a tensor if given one. A row with no input is 0.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> from jax_ext.sparse import conv_map
     >>> down = conv_map([[0, 0, 0, 0], [0, 1, 1, 1]], (2, 2, 2), 2, stride=2, capacity=2)

@@ -25,9 +25,18 @@ def prune(
     """The rows of `x` where `keep` is true, in their old order and with padding last.
 
     Args:
+      x: a tensor of `N` rows.
       keep: bool `[N]`. Padding is never kept.
       capacity: the rows to return. Those past it are added to the tensor's `dropped`.
-      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`.
+      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`; "ignore" does
+        not.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Returns:
+      A tensor of `capacity` rows on the same grid.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> x = SparseTensor([[1.0], [2.0], [3.0]], [[0, 0, 0], [0, 0, 1], [0, 1, 1]], (2, 2))
     >>> prune(x, x.features[:, 0] > 1, capacity=2).coords.tolist()
@@ -65,7 +74,19 @@ def union(
 ) -> SparseTensor:
     """The sum of two tensors on one grid, with a row for each cell that either has.
 
-    Rows ascend by their coords, with padding last. `capacity` and `on_overflow` are as for `prune`.
+    Args:
+      a: a tensor.
+      b: another, of the same `shape` and channels, with any rows.
+      capacity: the rows to return. Those past it are added to the tensor's `dropped`.
+      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`; "ignore" does
+        not.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Returns:
+      A tensor of `capacity` rows, which ascend by their coords, with padding last.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> a = SparseTensor([[1.0], [2.0]], [[0, 0, 1], [0, 0, 0]], (2, 2))
     >>> b = SparseTensor([[10.0], [20.0]], [[0, 0, 1], [0, 1, 1]], (2, 2))

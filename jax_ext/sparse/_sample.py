@@ -16,9 +16,20 @@ from jax_ext.sparse._tensor import SparseTensor, check_tensor
 
 @operation("x", "coords")
 def lookup(x: SparseTensor, coords: ArrayLike, *, implementation: Implementation = None) -> Array:
-    """The row of `x` that holds each of `coords` `[..., 1 + rank]`, or -1; int32 `[...]`.
+    """Find cells among the rows of a tensor.
 
     `scatter.gather(x.features, rows)` then gives their features, with zeros for absent cells.
+
+    Args:
+      x: the tensor to search.
+      coords: integers `[..., 1 + rank]`, in the columns of `x.coords`.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Returns:
+      int32 `[...]`: the row that holds each cell, or -1.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> x = SparseTensor([[5.0], [7.0]], [[0, 0, 0], [0, 1, 1]], (2, 2))
     >>> lookup(x, [[0, 1, 1], [0, 1, 0]]).tolist()
@@ -41,15 +52,23 @@ def interpolate(
     deterministic: bool = False,
     implementation: Implementation = None,
 ) -> Array:
-    """Multilinear samples of `x`, `[..., C]` in its dtype. Features and positions get gradients.
+    """Multilinear samples of a tensor. Features and positions get gradients.
 
     Args:
+      x: the tensor to sample.
       positions: `[..., 1 + rank]` in the columns and units of `x.coords`, the batch first. A row's
-        features sit exactly at its coords, and absent cells count as 0. A position with NaN, inf
-        or a negative batch is padding.
+        features sit exactly at its coords, and absent cells count as 0. A position with NaN, inf or
+        a negative batch is padding.
       normalize: divides by the weight of the cells that are present, so that a constant stays
         constant at the edge of a surface. Where none is, the result is 0.
       deterministic: makes the gradient of the features the same bits on every run.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Returns:
+      `[..., C]` in the dtype of `x.features`.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> x = SparseTensor([[4.0], [8.0]], [[0, 0, 0], [0, 0, 1]], (2, 2))
     >>> interpolate(x, [[0, 0, 0.25], [0, 0.5, 0.25]]).tolist()

@@ -73,6 +73,7 @@ class SparseTensor:
       offset: an int, or one for each axis, to add to `coords`. It brings negative ones in.
       on_overflow: "warn" reports repeated rows, and rows outside the grid whose batch is not
         negative, outside `jit` and under `checkify`.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
 
     Attributes:
       features: 0 for padding.
@@ -80,6 +81,9 @@ class SparseTensor:
       valid: bool `[N]`, false for padding.
       dropped: how many rows did not fit a capacity on the way to this tensor.
       shape: static.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> x = SparseTensor([[-1.0], [2.0], [9.0]], [[0, 0, 0], [0, 1, 1], [-1, -1, -1]], (2, 2))
     >>> (x + x.map(jnp.abs)).to_dense(batch_size=1)[0, ..., 0].tolist()
@@ -116,9 +120,17 @@ class SparseTensor:
         vars(self).update(arrays, shape=grid, _within={}, _origin=None, _history=())
 
     def map(self, f: Callable[..., ArrayLike], *others: "SparseTensor") -> "SparseTensor":
-        """The same rows with the features `f(features)`, of any width. Padding stays 0.
+        """The same rows with the features `f(features)`.
 
-        `f` also gets the features of `others`, which must have the same rows as this tensor.
+        Args:
+          f: takes `features` `[N, C]`, then those of `others`, and gives floats `[N, any]`.
+          *others: tensors that have the same rows as this one.
+
+        Returns:
+          A tensor on the same rows. Its padding stays 0.
+
+        Raises:
+          ValueError: the tensors do not have the same rows, or `f` changes their number.
         """
         return self._combine("SparseTensor.map", f, others)
 
@@ -295,6 +307,16 @@ def over_map(
 @operation("tensors")
 def concatenate(tensors: Sequence[SparseTensor]) -> SparseTensor:
     """The channels of tensors that have the same rows, side by side, as for a U-Net's skips.
+
+    Args:
+      tensors: a list of at least one.
+
+    Returns:
+      A tensor on the same rows, with the channels of them all.
+
+    Raises:
+      TypeError: `tensors` is not a list of `SparseTensor`.
+      ValueError: the tensors do not have the same rows.
 
     >>> x = SparseTensor([[1.0]], [[0, 0, 0, 0]], (1, 1, 1))
     >>> concatenate([x, x + x]).features.tolist()

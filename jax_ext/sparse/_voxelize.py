@@ -121,6 +121,13 @@ def voxelize(
         The others still have their voxel in `point_to_voxel`.
       on_overflow: "warn" reports dropped voxels outside `jit` and under `checkify`.
       deterministic: makes the kernels give the same bits on every run.
+      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+
+    Returns:
+      `Voxels`, with `features` `[capacity, C]` and `coords` `[capacity, 1 + rank]`.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> points = jnp.array([[2.5, 0.0, 0.0], [0.1, 0.2, 0.3], [0.4, 0.5, 0.6]])
     >>> voxels = voxelize(

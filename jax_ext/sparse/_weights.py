@@ -14,10 +14,18 @@ from jax_ext.sparse._geometry import AXES, per_axis
 
 @operation("weight")
 def weight_from_spconv(weight: ArrayLike, *, stride: PerAxis = 1) -> Array:
-    """An spconv 2 weight `[Cout, kZ, kY, kX, Cin]` as `[kZ, kY, kX, Cin, Cout]`; 2-D and 4-D too.
+    """An spconv 2 weight in this library's layout.
 
-    Give the layer's `stride`: spconv reads the weight of a 1 x 1 x 1 layer of stride 1 reshaped
-    rather than transposed, and so does this.
+    Args:
+      weight: `[Cout, kZ, kY, kX, Cin]`, or with two or four kernel axes.
+      stride: the layer's own. spconv reads the weight of a 1 x 1 x 1 layer of stride 1 reshaped
+        rather than transposed, and so does this.
+
+    Returns:
+      `[kZ, kY, kX, Cin, Cout]`.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> weight_from_spconv(jnp.zeros((32, 3, 3, 3, 16))).shape
     (3, 3, 3, 16, 32)
@@ -40,6 +48,12 @@ def weight_from_minkowski(kernel: ArrayLike, kernel_size: PerAxis) -> Array:
       kernel: `[taps, Cin, Cout]` of a convolution or a transposed one, `[Cin, Cout]` of one with a
         single tap, or `[taps, C]` of a channelwise one with several, which becomes depthwise.
       kernel_size: the layer's own, two to four ints. One int stands for three.
+
+    Returns:
+      `[*kernel_size, Cin, Cout]`, with `Cin` of 1 for a channelwise kernel.
+
+    Raises:
+      TypeError, ValueError: an argument has the wrong type, shape or value.
 
     >>> weight_from_minkowski(jnp.arange(6.0).reshape(6, 1, 1), (2, 3))[..., 0, 0].tolist()
     [[0.0, 2.0, 4.0], [1.0, 3.0, 5.0]]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from jax_ext.examples import lidar
 from jax_ext.examples.lidar import _sweep
 from tests.scenes.clouds import ORIGIN, WRITERS, cloud
 
@@ -36,6 +37,15 @@ def test_a_bin_with_named_columns(tmp_path):
     sweep = _sweep.load(tmp_path / "a.bin", ["label", "x", "y", "z"])
     np.testing.assert_array_equal(sweep.xyz, XYZ)
     assert sweep.label.tolist() == (LABEL - 2).tolist()
+
+
+def test_the_command_asks_for_columns_and_then_for_labels(tmp_path):
+    np.c_[LABEL, XYZ, XYZ].tofile(tmp_path / "a.bin")
+    flags = ["--data", str(tmp_path / "a.bin"), "--out", str(tmp_path)]
+    with pytest.raises(SystemExit, match=r"^error: .*as in --columns x y z intensity$"):
+        lidar.main(flags)
+    with pytest.raises(SystemExit, match=r"^error: .*training needs the class of each point"):
+        lidar.main([*flags, "--columns", *["kind", "x", "y", "z", "u", "v", "w"]])
 
 
 def test_an_unclassified_las_file_says_what_it_needs(tmp_path):

@@ -8,6 +8,14 @@ from jax_ext import sparse
 from tests.sparse import oracles
 from tests.support import TOLERANCE, assert_close, precision_of
 
+STRATEGIES = ["plain", "fitted", "wgmma"]
+
+
+def use_strategy(monkeypatch, name):
+    """For the programs compiled from now on. On other GPUs than Hopper, "wgmma" is "fitted"."""
+    monkeypatch.setenv("JAX_EXT_TRIAL_KERNELS", str(int(name != "plain")))
+    monkeypatch.setenv("JAX_EXT_WGMMA", str(int(name == "wgmma")))
+
 
 def check_conv(
     layer, coords, inputs, outputs, dtype, precision=None, implementation="cuda", groups=1

@@ -14,6 +14,7 @@ ROWS, SHAPE = 13, (2, 3, 4)
 SUBMANIFOLD = Layer("submanifold", SHAPE, (1, 3, 3))
 DOWN = Layer("conv", SHAPE, (2, 1, 3), (1, 1, 2), (0, 0, 1), capacity=8)
 UP = Layer("transposed", SHAPE, (1, 2, 2), (1, 2, 1), capacity=30)
+DOWN_4D = Layer("conv", (3, 2, 1, 3), (2, 2, 1, 2), (2, 1, 1, 1), (1, 0, 0, 0), capacity=6)
 FIXED_COORDS = oracles.random_coords(np.random.default_rng(0), ROWS, SHAPE)
 CONV_KERNELS = ["sparse_conv", "sparse_weight_gradient"]
 WRONG_ROWS = (lambda x: dict(features=x["features"][1:]), ValueError, r"features has shape \(12, ")
@@ -105,7 +106,7 @@ def pool(op, reduce):
     return on_fixed_map(op.__name__, op, oracle, ["sparse_pool", "sparse_pool_backward"])
 
 
-def new_rows(layer):
+def new_rows(name, layer, kernels=("sparse_link", "sparse_link_back")):
     """Pooling values back onto the old rows checks the reverse route."""
 
     def call(coords, values, implementation):
@@ -119,11 +120,14 @@ def new_rows(layer):
         return oracles.public(kernel_map), back
 
     return Entry(
-        f"{layer.kind}_map",
-        lambda rng: dict(coords=draw_coords(rng), values=rng.normal(size=(layer.capacity, 2))),
+        name,
+        lambda rng: dict(
+            coords=oracles.random_coords(rng, ROWS, layer.shape),
+            values=rng.normal(size=(layer.capacity, 2)),
+        ),
         call,
         oracle,
-        ["sparse_outputs", "sparse_link", "sparse_link_back", "sparse_pool"],
+        ["sparse_outputs", *kernels, "sparse_pool"],
         loses=f"{layer.kind}_map: .* rows",
         empty=[no_rows],
         dtypes=["float32"],
@@ -138,10 +142,12 @@ def voxelize():
 
     def call(points, features, implementation):
         grid = dict(lower=0, voxel_size=1, shape=(2, 2, 2), capacity=3)
-        return sparse.voxelize(points, features, **grid, implementation=implementation)
+        run = functools.partial(sparse.voxelize, points, features, implementation=implementation)
+        return *run(**grid), run(**grid, max_points=1).features
 
     def oracle(points, features):
-        return oracles.voxelize(points, features, np.zeros(len(points)), 0, 1, (2, 2, 2), 3)
+        arguments = points, features, np.zeros(len(points)), 0, 1, (2, 2, 2), 3
+        return *oracles.voxelize(*arguments), oracles.voxelize(*arguments, most=1)[0]
 
     return Entry(
         "voxelize",
@@ -185,6 +191,53 @@ def dense_and_back():
     )
 
 
+def tensor_ops():
+    """The union of a tensor's kept rows with all of its rows mirrored, read in both ways."""
+    keep = np.arange(ROWS) % 4 > 0
+    mirrored = lambda coords: (
+        np.int32([[0, 0, 0, SHAPE[2] - 1]]) + coords * np.int32([[1, 1, 1, -1]])
+    )
+
+    def inputs(rng):
+        positions = rng.integers(-1, (2, *SHAPE), (9, 4)) + rng.uniform(0.2, 0.8, (9, 4))
+        return dict(
+            features=rng.normal(size=(ROWS, 2)), coords=draw_coords(rng), positions=positions
+        )
+
+    def call(features, coords, positions, implementation):
+        path = dict(implementation=implementation)
+        a = sparse.SparseTensor(features, coords, SHAPE, **path)
+        b = sparse.SparseTensor(a.features, mirrored(a.coords), SHAPE, **path)
+        x = sparse.union(
+            sparse.prune(a, keep[: len(coords)], capacity=ROWS, **path), b, capacity=12, **path
+        )
+        readings = sparse.lookup(x, coords, **path), sparse.interpolate(x, positions, **path)
+        return oracles.arrays_of(x), readings
+
+    def oracle(features, coords, positions):
+        kept = oracles.prune(features, coords, SHAPE, keep, ROWS)
+        x = oracles.union(kept[:2], (features, mirrored(coords)), SHAPE, 12)
+        rows = oracles.first_rows(x[1], SHAPE)
+        found = np.array([rows.get(tuple(cell), -1) for cell in coords.tolist()], int)
+        return x, (found, oracles.interpolate(*x[:2], SHAPE, positions))
+
+    return Entry(
+        "tensor_ops",
+        inputs,
+        call,
+        oracle,
+        ["sparse_find", "sparse_outputs", "segment_extremum", "gather", "segment_sum"],
+        wrt=["features", "positions"],
+        shared=["positions"],
+        loses="SparseTensor: |union: ",
+        empty=[no_rows, lambda x: dict(positions=x["positions"][:0])],
+        padding=lambda x: padding_of(x["coords"]),
+        errors=[WRONG_ROWS],
+        dtypes=["float32"],
+        geometry=["positions"],
+    )
+
+
 ENTRIES = [
     submanifold_conv(),
     on_fixed_map(
@@ -194,10 +247,19 @@ ENTRIES = [
         CONV_KERNELS,
         weight=(*DOWN.kernel, 3, 2),
     ),
+    on_fixed_map(
+        "depthwise_conv",
+        functools.partial(sparse.conv, feature_group_count=3),
+        functools.partial(oracles.conv, groups=3),
+        ["sparse_depthwise", "sparse_depthwise_gradient"],
+        weight=(*DOWN.kernel, 1, 3),
+    ),
     pool(sparse.max_pool, np.max),
     pool(sparse.avg_pool, np.mean),
-    new_rows(DOWN),
-    new_rows(UP),
+    new_rows("conv_map", DOWN),
+    new_rows("transposed_map", UP),
+    new_rows("map_in_4d", DOWN_4D, ["sparse_find"]),
+    tensor_ops(),
     voxelize(),
     dense_and_back(),
 ]

@@ -106,7 +106,8 @@ def test_the_same_bits_on_every_run():
 @pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize(("dtype", "rows"), [("float32", 2**21 + 77), ("float16", 2**23 + 77)])
-def test_the_last_rows_of_a_huge_buffer(dtype, rows):
+@pytest.mark.parametrize("width", [256, 1], ids=["full", "depthwise"])
+def test_the_last_rows_of_a_huge_buffer(width, dtype, rows):
     """256 channels: past 2**31 bytes in float32, and past 2**31 elements in float16."""
 
     @jax.jit
@@ -116,11 +117,15 @@ def test_the_last_rows_of_a_huge_buffer(dtype, rows):
         line = sparse.submanifold_map(coords, (1, 1, rows), (1, 1, 3), implementation="cuda")
         features = jnp.broadcast_to(jnp.maximum(row - rows + 4, 0)[:, None], (rows, 256))
         conv = lambda weight: sparse.conv(
-            features.astype(dtype), weight, line, implementation="cuda"
+            features.astype(dtype),
+            weight,
+            line,
+            feature_group_count=256 // width,
+            implementation="cuda",
         )
-        out, pull = jax.vjp(conv, jnp.full((1, 1, 3, 256, 256), 1 / 256, dtype))
+        out, pull = jax.vjp(conv, jnp.full((1, 1, 3, width, 256), 1 / width, dtype))
         return out[-5:], pull(out)[0][0, 0]
 
     tail, gradient = run()  # the features end in 0, 0, 1, 2, 3
     np.testing.assert_array_equal(tail, np.repeat([[0], [1], [3], [6], [5]], 256, 1))
-    np.testing.assert_array_equal(gradient, np.ones((3, 256, 256)) * [[[16]], [[30]], [[25]]])
+    np.testing.assert_array_equal(gradient, np.ones((3, width, 256)) * [[[16]], [[30]], [[25]]])

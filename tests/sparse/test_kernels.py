@@ -12,7 +12,7 @@ from jax_ext._core.kernel import Kernel
 from jax_ext.sparse import _cells, _geometry
 from jax_ext.sparse._route import BACK, route_shapes
 from tests.sparse import oracles
-from tests.sparse.checks import check_conv
+from tests.sparse.checks import STRATEGIES, check_conv, use_strategy
 from tests.sparse.oracles import Layer
 from tests.support import assert_close
 
@@ -24,6 +24,7 @@ WIDE = Layer("submanifold", (4, 7, 9), (3, 5, 5), dilation=(1, 1, 2))
 DOWN = Layer("conv", (5, 9, 11), (3, 3, 3), (2, 2, 2), (1, 1, 1), capacity=201)
 OVERFLOW = Layer("conv", (5, 9, 11), (2, 3, 4), (1, 3, 2), (0, 2, 1), (2, 1, 1), capacity=77)
 UP = Layer("transposed", (3, 4, 5), (2, 2, 3), (2, 2, 2), (0, 0, 1), capacity=333)
+THIN = Layer("submanifold", (4, 7, 9), (1, 1, 3))  # too few taps to split
 VAST = Layer("conv", (HUGE,) * 3, (1, 3, 2), (1, 2, 1), (0, 1, 0), capacity=150)
 
 
@@ -50,9 +51,85 @@ def check_stacked_maps(layer, coords):
         (OVERFLOW, 66, 33, "float64", None),
     ],
 )
-def test_conv(layer, inputs, outputs, dtype, precision):
+def test_conv(layer, inputs, outputs, dtype, precision, monkeypatch):
+    use_strategy(monkeypatch, "plain")  # or so few rows would always be split
     coords = oracles.random_coords(np.random.default_rng(1), 171, layer.shape)
     check_conv(layer, coords, inputs, outputs, dtype, precision)
+
+
+@pytest.mark.parametrize(
+    ("layer", "inputs", "outputs", "dtype"),
+    [
+        (SUBMANIFOLD, 64, 64, "float16"),
+        (WIDE, 40, 35, "bfloat16"),
+        (DOWN, 136, 130, "bfloat16"),
+        (OVERFLOW, 256, 260, "float16"),
+        (UP, 70, 68, "float32"),
+        (DOWN, 36, 64, "float32"),
+        (THIN, 40, 44, "float16"),
+        (THIN, 72, 65, "float16"),
+        (THIN, 96, 96, "bfloat16"),
+        (THIN, 160, 160, "bfloat16"),
+        (THIN, 90, 210, "float16"),
+    ],
+)
+def test_split_taps_and_narrower_tiles(layer, inputs, outputs, dtype, monkeypatch):
+    use_strategy(monkeypatch, "fitted")
+    coords = oracles.random_coords(np.random.default_rng(1), 171, layer.shape)
+    check_conv(layer, coords, inputs, outputs, dtype)
+
+
+@pytest.mark.parametrize(
+    ("layer", "rows", "inputs", "outputs", "dtype"),
+    [
+        (SUBMANIFOLD, 371, 64, 48, "float16"),
+        (WIDE, 171, 35, 72, "bfloat16"),
+        (DOWN, 371, 136, 128, "bfloat16"),
+        (OVERFLOW, 171, 256, 264, "float16"),
+        (UP, 171, 96, 104, "float16"),
+        (THIN, 371, 65, 221, "bfloat16"),
+        (THIN, 900, 192, 256, "bfloat16"),
+        (THIN, 900, 81, 97, "float16"),
+    ],
+)
+def test_every_tile_of_wgmma(layer, rows, inputs, outputs, dtype, monkeypatch):
+    """The gradient of the features swaps the widths, so each case runs two tiles."""
+    use_strategy(monkeypatch, "wgmma")
+    coords = oracles.random_coords(np.random.default_rng(1), rows, layer.shape)
+    check_conv(layer, coords, inputs, outputs, dtype)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[1:])
+def test_more_runs_of_places_than_multiprocessors(strategy, monkeypatch):
+    use_strategy(monkeypatch, strategy)
+    layer = Layer("submanifold", (30, 40, 50), (1, 1, 3))
+    coords = oracles.random_coords(np.random.default_rng(1), 36_000, layer.shape)
+    coords[-3000:] = -1  # whole runs with no tap
+    check_conv(layer, coords, 72, 136, "float16")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("layer", [THIN, SUBMANIFOLD], ids=["whole", "split"])
+def test_padding_is_zero_under_a_nan_weight(layer, strategy, monkeypatch):
+    use_strategy(monkeypatch, strategy)
+    coords = oracles.random_coords(np.random.default_rng(1), 371, layer.shape)
+    conv = jax.jit(lambda c, *x: sparse.conv(*x, layer.ours(c, "cuda"), implementation="cuda"))
+    out = conv(coords, np.ones((371, 64), "f2"), np.full((*layer.kernel, 64, 48), np.nan, "f2"))
+    wanted = np.where(layer.oracle(coords).valid[:, None], np.nan, np.zeros(48))
+    np.testing.assert_array_equal(out, wanted)
+
+
+@pytest.mark.parametrize(("strategy", "groups"), [("fitted", 1), ("wgmma", 1), ("fitted", 72)])
+def test_split_sums_have_the_same_bits_on_every_run(strategy, groups, monkeypatch):
+    use_strategy(monkeypatch, strategy)
+    rng = np.random.default_rng(9)
+    kernel_map = SUBMANIFOLD.ours(oracles.random_coords(rng, 600, SUBMANIFOLD.shape), "cuda")
+    arrays = [np.float16(rng.normal(size=s)) for s in [(600, 72), (3, 3, 3, 72 // groups, 72)]]
+    conv = lambda *x: sparse.conv(*x, kernel_map, feature_group_count=groups, implementation="cuda")
+    run = jax.jit(lambda *x: (conv(*x), jax.vjp(conv, *x)[1](x[0])))
+    first = run(*arrays)
+    for _ in range(3):
+        assert_close(run(*arrays), first, 0)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +141,11 @@ def test_conv(layer, inputs, outputs, dtype, precision):
         (OVERFLOW, 132, 132, 132, "float32"),
         (UP, 3, 9, 3, "float32"),
         (UP, 2, 2, 2, "float64"),
+        (SUBMANIFOLD, 64, 64, 16, "float16"),
+        (DOWN, 24, 24, 12, "bfloat16"),
+        (WIDE, 6, 6, 3, "float32"),
+        (OVERFLOW, 140, 140, 35, "float16"),
+        (UP, 8, 8, 2, "float64"),
         (DOWN, 48, 20, 2, "bfloat16"),
     ],
 )
@@ -72,9 +154,31 @@ def test_grouped_conv(layer, inputs, outputs, groups, dtype):
     check_conv(layer, coords, inputs, outputs, dtype, "highest", groups=groups)
 
 
-def test_keys_longer_than_64_bits():
+@pytest.mark.parametrize("strategy", STRATEGIES[:2])
+def test_keys_longer_than_64_bits(strategy, monkeypatch):
+    use_strategy(monkeypatch, strategy)
     coords = np.random.default_rng(2).choice([0, 1, 2, 2**30, HUGE - 2, HUGE - 1, HUGE], (191, 4))
     check_conv(VAST, coords.astype(np.int32), 8, 8, "float16")
+
+
+def test_batches_past_those_whose_cells_can_be_numbered():
+    """With 8 bits for a row, the numbers of batches 0 to 31 fit, and 64 wraps round to 0."""
+    layer, rng = Layer("submanifold", (2**20, 2**20, 2**10), (3, 3, 3)), np.random.default_rng(2)
+    coords = rng.integers(0, 3, (250, 4), np.int32)
+    coords[:, 0] = rng.choice([0, 31, 32, 64, 96, HUGE - 1], 250)
+    check_conv(layer, coords, 8, 8, "float16")
+
+
+@pytest.mark.parametrize("samples", [1, 2, 3, 5])
+def test_short_sort_keys_keep_lone_rows_apart_from_padding(samples):
+    """Each doubling of the samples takes a bit from the taps, until the key has to grow."""
+    layer, rng = Layer("submanifold", (9, 11, 13), (3, 3, 3)), np.random.default_rng(samples)
+    coords = np.stack([oracles.random_coords(rng, 200, layer.shape) for _ in range(samples)])
+    features, weight = (np.float32(rng.normal(size=s)) for s in [(200, 1), (3, 3, 3, 1, 1)])
+    options = dict(precision="highest", implementation="cuda")
+    conv = lambda coords: sparse.conv(features, weight, layer.ours(coords, "cuda"), **options)
+    wanted = [oracles.conv(features, weight, layer.oracle(c)) for c in coords]
+    assert_close(jax.jit(jax.vmap(conv))(coords), np.stack(wanted))
 
 
 def test_samples_of_a_vmap_overflow_apart():
@@ -84,7 +188,9 @@ def test_samples_of_a_vmap_overflow_apart():
     check_stacked_maps(OVERFLOW, coords)
 
 
-def test_of_thousands_of_rows_in_one_cell_the_first_counts():
+@pytest.mark.parametrize("strategy", STRATEGIES[:2])
+def test_of_thousands_of_rows_in_one_cell_the_first_counts(strategy, monkeypatch):
+    use_strategy(monkeypatch, strategy)
     coords = np.zeros((3, 5001, 4), np.int32)
     coords[..., 3] = np.random.default_rng(7).integers(-1, 6, coords.shape[:2])
     check_stacked_maps(SUBMANIFOLD, coords)
@@ -124,8 +230,17 @@ def test_pools(layer, channels):
         assert np.vdot(gradient, features) == pytest.approx(np.vdot(out, out), rel=1e-4)
 
 
-@pytest.mark.parametrize(("precision", "groups"), [(None, 1), ("highest", 1), (None, 4)])
-def test_a_corrupt_table_reads_nothing_outside(precision, groups):
+@pytest.mark.parametrize(
+    ("precision", "channels", "groups", "dtype"),
+    [
+        (None, 4, 1, "float32"),
+        ("highest", 4, 1, "float32"),
+        (None, 4, 4, "float32"),
+        (None, 40, 1, "float32"),
+        (None, 72, 1, "float16"),
+    ],
+)
+def test_a_corrupt_table_reads_nothing_outside(precision, channels, groups, dtype):
     coords = oracles.random_coords(np.random.default_rng(5), 70, SUBMANIFOLD.shape)
     kernel_map = SUBMANIFOLD.ours(coords, "cuda")
     route = kernel_map._route
@@ -140,5 +255,6 @@ def test_a_corrupt_table_reads_nothing_outside(precision, groups):
         out, pull = jax.vjp(conv, features, weight)
         return out, *pull(features), sparse.max_pool(features, corrupt, implementation="cuda")
 
-    for result in jax.jit(run)(np.ones((70, 4), "f"), np.ones((3, 3, 3, 4 // groups, 4), "f")):
+    shapes = (70, channels), (3, 3, 3, channels // groups, channels)
+    for result in jax.jit(run)(*(np.ones(shape, dtype) for shape in shapes)):
         assert not np.asarray(result).any()

@@ -101,6 +101,7 @@ def test_second_equals_spconv_on_a_real_scan(implementation):
     coords, rng = np.ascontiguousarray(coords[:5000]), np.random.default_rng(0)
     state, features = random_state(rng), rng.standard_normal((len(coords), 4), np.float32)
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.set_num_threads(1)  # with more, spconv 2.3.8 on a CPU gets a few rows wrong at random
     model = spconv_second(torch, sp)
     loaded = model.load_state_dict({k: torch.from_numpy(x) for k, x in state.items()}, strict=False)
     assert not loaded.unexpected_keys

@@ -7,7 +7,8 @@ import pytest
 
 from jax_ext import sparse
 from tests.sparse import oracles
-from tests.support import FLOATS, TOLERANCE, assert_paths_agree, precision_of
+from tests.sparse.checks import STRATEGIES, use_strategy
+from tests.support import FLOATS, TOLERANCE, assert_paths_agree, precision_of, start
 
 pytestmark = pytest.mark.gpu
 
@@ -24,8 +25,10 @@ def with_gradients(fn, *args):
     return out, pull(jnp.sin(jnp.arange(out.size)).reshape(out.shape).astype(out.dtype))
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_conv(kind, seed):
+def test_conv(kind, strategy, seed, monkeypatch):
+    use_strategy(monkeypatch, strategy)
     rng = np.random.default_rng([seed, KINDS.index(kind)])
     layer, rows = oracles.random_layer(rng, kind, rng.choice([3, 5])), rng.integers(1, 700)
     dtype, precision = rng.choice(FLOATS), rng.choice([None, "highest"])
@@ -51,7 +54,9 @@ def test_conv(kind, seed):
         assert_paths_agree(run, draw, 2e-3 if tf32 else TOLERANCE[dtype], floor=1)
 
 
-def test_conv_under_vmap(seed):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_conv_under_vmap(strategy, seed, monkeypatch):
+    use_strategy(monkeypatch, strategy)
     rng = np.random.default_rng(seed)
     layer, dtype = oracles.random_layer(rng, rng.choice(KINDS)), rng.choice(FLOATS[:2])
     rows, samples, (inputs, outputs) = (
@@ -74,6 +79,58 @@ def test_conv_under_vmap(seed):
         return coords, *(normal(rng, dtype, *s) for s in shapes)
 
     assert_paths_agree(run, draw, TOLERANCE[dtype], floor=1)
+
+
+def test_grouped_conv_of_any_rank_under_vmap(seed):
+    rng, dtype = start(seed)
+    layer = oracles.random_layer(rng, rng.choice(KINDS), rank=2 + seed % 3)
+    rows, groups = rng.integers(1, 700), rng.choice(CHANNELS[1:])
+    inputs, outputs = [(1, 1), (2, 2), (4, 4), rng.integers(1, 4, 2)][seed % 4] * np.array(groups)
+
+    def run(coords, features, weights, implementation):
+        def one(coords, features, weight):
+            options = dict(feature_group_count=groups, precision="highest")
+            kernel_map = layer.ours(coords, implementation)
+            return sparse.conv(
+                features, weight, kernel_map, **options, implementation=implementation
+            )
+
+        every = jax.vmap(jax.vmap(one, (0, 0, None)), (None, 0, 0))
+        return with_gradients(lambda *x: every(coords, *x), features, weights)
+
+    def draw():
+        coords = np.stack([oracles.random_coords(rng, rows, layer.shape) for _ in range(3)])
+        shapes = (2, 3, rows, inputs), (2, *layer.kernel, inputs // groups, outputs)
+        return coords, *(normal(rng, dtype, *s) for s in shapes)
+
+    with precision_of(dtype):
+        assert_paths_agree(run, draw, TOLERANCE[dtype], floor=1)
+
+
+def test_prune_union_and_interpolate(seed):
+    rng, dtype = start(seed)
+    shape, channels = tuple(rng.integers(1, 9, 2 + seed % 3)), rng.choice(CHANNELS)
+    rows, kept, joined = rng.integers(1, 700, 3)
+
+    def run(coords, keep, features, positions, implementation):
+        path = dict(implementation=implementation)
+
+        def sampled(features, positions):
+            a, b = (sparse.SparseTensor(features, cells, shape, **path) for cells in coords)
+            x = sparse.union(
+                sparse.prune(a, keep, capacity=kept, **path), b, capacity=joined, **path
+            )
+            return sparse.interpolate(x, positions, **path)
+
+        return with_gradients(sampled, features, positions)
+
+    def draw():
+        coords = [oracles.random_coords(rng, rows, shape) for _ in range(2)]
+        positions = rng.uniform(-1, (2, *shape), (300, 1 + len(shape))).astype(np.float32)
+        return coords, rng.random(rows) < 0.6, normal(rng, dtype, rows, channels), positions
+
+    with precision_of(dtype):
+        assert_paths_agree(run, draw, max(TOLERANCE[dtype], TOLERANCE["float32"]), floor=1)
 
 
 def test_pools(seed):
@@ -103,6 +160,8 @@ def test_voxelize_to_dense_and_back(seed):
     grid = dict(
         lower=-4, voxel_size=(1, 0.5, 2), shape=shape, reduce=rng.choice(["mean", "sum", "max"])
     )
+
+    grid["max_points"] = (None, 1, 5)[seed % 3]
 
     def run(points, features, batch, implementation):
         path = dict(implementation=implementation)

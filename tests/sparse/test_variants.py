@@ -1,5 +1,7 @@
 """Grids of two and four axes, grouped convolution, and voxels of a limited number of points."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +9,9 @@ import pytest
 
 from jax_ext import sparse
 from tests.sparse import oracles
-from tests.sparse.checks import check_conv
+from tests.sparse.checks import STRATEGIES, check_conv, use_strategy
 from tests.sparse.oracles import Layer
-from tests.support import assert_close, both_paths
+from tests.support import assert_close, both_paths, cuda_text, needs_kernels
 
 LAYERS = [
     Layer("submanifold", (9, 14), (3, 5), dilation=(2, 1)),
@@ -29,7 +31,9 @@ def test_maps_of_other_ranks(layer, implementation):
 
 
 @both_paths
-@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(4, 4, 4), (3, 6, 3), (6, 9, 3)])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups"), [(4, 4, 4), (3, 6, 3), (6, 6, 3), (6, 9, 3)]
+)
 def test_groups_and_ranks_are_laid_out_as_in_lax(inputs, outputs, groups, implementation):
     rng, shape = np.random.default_rng(0), (5, 7)
     dense = rng.normal(size=(2, *shape, inputs)) * (rng.random((2, *shape, 1)) < 0.4)
@@ -62,6 +66,23 @@ def test_a_nan_stays_within_its_group(groups, implementation):
     options = dict(feature_group_count=groups, implementation=implementation)
     out = sparse.conv([[np.nan, 1, 1, 1]], np.ones((1, 1, 4 // groups, 4)), kernel_map, **options)
     assert np.isnan(out).sum() == 4 // groups
+
+
+@needs_kernels
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("groups", [1, 16, 64])
+def test_kernels_on_trial_run_only_when_asked_for(groups, strategy, monkeypatch):
+    use_strategy(monkeypatch, strategy)
+
+    def gradients(coords, *arrays):
+        kernel_map = sparse.submanifold_map(coords, (4, 4), 3)
+        conv = lambda *x: sparse.conv(*x, kernel_map, feature_group_count=groups).sum()
+        return jax.grad(conv, (0, 1))(*arrays)
+
+    arrays = np.ones((9, 64), "f2"), np.ones((3, 3, 64 // groups, 64), "f2")
+    text = cuda_text(gradients, np.zeros((9, 3), np.int32), *arrays)
+    assert set(re.findall(r'strategy = "(\w+)"', text)) == {strategy}
+    assert ("jax_ext_sparse_depthwise" in text) == (groups > 1 and strategy != "plain")
 
 
 def test_groups_must_divide_the_channels():

@@ -1,6 +1,7 @@
 """Labelled lidar sweeps: reading one, making one up, and drawing one from above."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,8 +23,10 @@ def _fields(path: Path, columns: Sequence[str] | None) -> dict[str, np.ndarray]:
     """The file's fields, under names that do not depend on the program that wrote it."""
     try:
         fields = scenes.read_points(path, columns=columns)
-    except scenes.BadScene as error:  # the caller names the file
-        raise ValueError(str(error).removeprefix(f"{path}: ")) from None
+    except scenes.BadScene as error:  # the caller names the file, and has a flag for the columns
+        cause = str(error).removeprefix(f"{path}: ").replace("`columns`", "--columns")
+        cause = re.sub(r"read_points\(.*\)", "--columns x y z intensity", cause)
+        raise ValueError(cause) from None
     # CloudCompare writes "scalar_Label" for "label".
     return {name.lower().removeprefix("scalar_"): x for name, x in fields.items()} | fields
 

@@ -164,9 +164,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--data",
         type=Path,
         metavar="FILE",
-        help="an .npz with xyz [P, 3] in metres, z up, and label [P], negative for none; it may "
-        "have intensity [P] and class_names. By default, a small made-up street",
+        help="a labelled point cloud in metres, z up: .bin, PCD, PLY, LAS, LAZ, .npy or .npz. It "
+        "needs a field `label`, a LAS classification or a SemanticKITTI .label file. By default, a "
+        "small made-up street",
     )
+    add("--columns", nargs="+", metavar="NAME", help="of a .bin or .npy, such as x y z intensity")
     add("--out", type=Path, default=Path("out/lidar"), metavar="DIR", help="for the picture" + here)
     add("--steps", type=_positive(int), help="of training" + here)
     add("--voxel-size", type=_positive(float), help="in metres" + here)
@@ -179,7 +181,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     args, path = parse(argv), jax_ext.default_implementation()
     try:
-        sweep = _sweep.load(args.data) if args.data else _sweep.street()
+        sweep = _sweep.load(args.data, args.columns) if args.data else _sweep.street()
         held_out = held_out_sectors(sweep.xyz)
         tested, seen = held_out & (sweep.label >= 0), ~held_out
         if not tested.any() or not (sweep.label[seen] >= 0).any():
