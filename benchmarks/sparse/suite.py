@@ -1,4 +1,8 @@
-"""Kernel maps, single layers and a whole U-Net, on real scans."""
+"""Kernel maps, single layers and whole U-Nets, on real scans.
+
+JAX_EXT_WGMMA=0 times the kernels of other GPUs on an H100, and JAX_EXT_TRIAL_KERNELS=0 those that
+are not on trial.
+"""
 
 import functools
 
@@ -10,7 +14,7 @@ from benchmarks.data import DATA
 from benchmarks.report import Report
 from benchmarks.sparse import plain_jax, torch_peers, workloads
 from benchmarks.sparse.torch_peers import PACKAGES
-from benchmarks.timing import Jax, with_grad
+from benchmarks.timing import Jax, JaxOnGpu, with_grad
 from jax_ext import sparse
 
 CHANNELS = (16, 32, 64, 128, 256)
@@ -35,7 +39,9 @@ class Scan:
         return sparse.conv_map(coords, self.shape, 3, stride=2, padding=1, **options)
 
     def conv(self, features, weight, kernel_map):
-        return sparse.conv(features, weight, kernel_map, implementation=self.implementation)
+        groups = features.shape[1] // weight.shape[-2]
+        options = dict(feature_group_count=groups, implementation=self.implementation)
+        return sparse.conv(features, weight, kernel_map, **options)
 
     @functools.cached_property
     def kernel_map(self):
@@ -53,18 +59,18 @@ class Scan:
 def _maps(report: Report, scan: Scan) -> None:
     peers = {}
     if scan.copies == 1:
-        peers["plain JAX"] = Jax(lambda c: plain_jax.neighbours(c, scan.shape), scan.coords)
+        peers["plain JAX"] = JaxOnGpu(lambda c: plain_jax.neighbours(c, scan.shape), scan.coords)
         peers |= {name: torch_peers.MapAlone(p, scan.cloud) for name, p in PACKAGES.items()}
-    ours, floor = Jax(scan.submanifold_map, scan.coords), len(scan.coords) * 4 * (4 + 27)
+    ours, floor = JaxOnGpu(scan.submanifold_map, scan.coords), len(scan.coords) * 4 * (4 + 27)
     report.compare(f"sparse map {scan.cloud}{scan.suffix}", ours, peers, floor)
 
 
 def _layer_peers(scan: Scan, x, weight, gradients: bool) -> dict:
     channels, peers = x.shape[1], {}
-    if channels <= 128:  # its patches take 11 GiB at 256
+    if channels <= 160 or scan.cloud in workloads.COARSE:  # its patches take 11 GiB at 256
         matrices = weight.reshape(27, channels, channels)
         fn, rest = (plain_jax.conv_and_grads, [-x]) if gradients else (plain_jax.conv, [])
-        peers["plain JAX"] = Jax(fn, x, matrices, *rest, scan.plain_table)
+        peers["plain JAX"] = JaxOnGpu(fn, x, matrices, *rest, scan.plain_table)
     for name, package in PACKAGES.items():
         peers[name] = torch_peers.layer(package, scan.cloud, channels, gradients=gradients)
     return peers
@@ -76,10 +82,85 @@ def _layers(report: Report, scan: Scan, channels: int, dtype: str = "float16") -
         if not report.wants(name):
             continue
         x, weight = scan.operands(channels, dtype)
-        ours = Jax(with_grad(scan.conv, 2) if gradients else scan.conv, x, weight, scan.kernel_map)
+        ours = JaxOnGpu(
+            with_grad(scan.conv, 2) if gradients else scan.conv, x, weight, scan.kernel_map
+        )
         compared = scan.copies == 1 and dtype == "float16"
         peers = _layer_peers(scan, x, weight, bool(gradients)) if compared else {}
         report.compare(name, ours, peers, x.nbytes * (5 if gradients else 2))
+
+
+def _grouped_layers(report: Report, scan: Scan, groups: int, channels: int = 64) -> None:
+    kind = "depthwise" if groups == channels else f"{groups} groups"
+    for gradients, label in enumerate(PASSES):
+        name = f"sparse {kind} {scan.cloud} {channels} {label}{scan.suffix}"
+        if not report.wants(name):
+            continue
+        x, weight = scan.operands(channels)
+        weight, peers = weight[..., : channels // groups, :], {}
+        if scan.copies == 1:
+            # As the blocks of one matrix, groups are as fast as plain JAX can make them.
+            owners = np.arange(channels) // (channels // groups)
+            blocks = jnp.tile(weight.reshape(27, -1, channels), (1, groups, 1))
+            plain = jnp.where(owners[:, None] == owners, blocks, 0)
+            forms = plain_jax.conv, plain_jax.conv_and_grads
+            if groups == channels:
+                plain = weight.reshape(27, channels)
+                forms = plain_jax.depthwise, plain_jax.depthwise_and_grads
+            rest = [-x] * gradients
+            peers["plain JAX"] = JaxOnGpu(forms[gradients], x, plain, *rest, scan.plain_table)
+        conv = with_grad(scan.conv, 2) if gradients else scan.conv
+        ours = JaxOnGpu(conv, x, weight, scan.kernel_map)
+        report.compare(name, ours, peers, x.nbytes * (5 if gradients else 2))
+
+
+def _tensor_ops(report: Report, scan: Scan, channels: int = 32) -> None:
+    """Each on the scan and, where it takes two, on the scan moved by one cell."""
+    names = ["lookup", "interpolate", "interpolate with gradients", "prune", "union"]
+    names = [f"sparse {name} {scan.cloud}{scan.suffix}" for name in names]
+    if not any(map(report.wants, names)):
+        return
+    path, rows = dict(implementation=scan.implementation), len(scan.coords)
+    shape, coords = (*scan.shape[:2], scan.shape[2] + 1), scan.coords
+    features, moved = scan.operands(channels)[0], coords.at[:, 3].add(1)
+    x, y = (sparse.SparseTensor(features, cells, shape, **path) for cells in (coords, moved))
+    positions = coords + jax.random.uniform(jax.random.key(2), coords.shape).at[:, 0].set(0)
+    keep, arrays = features[:, 0] > 0, lambda x: (x.features, x.coords)
+    sample = lambda f, positions, x: sparse.interpolate(x.map(lambda _: f), positions, **path)
+    plain_sample = functools.partial(plain_jax.interpolate, shape=shape)
+    contests = [
+        (
+            JaxOnGpu(functools.partial(sparse.lookup, **path), x, moved),
+            JaxOnGpu(functools.partial(plain_jax.lookup, shape=shape), coords, moved),
+        ),
+        (
+            JaxOnGpu(functools.partial(sparse.interpolate, **path), x, positions),
+            JaxOnGpu(plain_sample, features, positions, coords),
+        ),
+        (
+            JaxOnGpu(with_grad(sample, 2), features, positions, x),
+            JaxOnGpu(with_grad(plain_sample, 2), features, positions, coords),
+        ),
+        (
+            JaxOnGpu(lambda *x: arrays(sparse.prune(*x, capacity=rows, **path)), x, keep),
+            JaxOnGpu(lambda *x: plain_jax.prune(*x, rows), features, coords, keep),
+        ),
+        (
+            JaxOnGpu(lambda *x: arrays(sparse.union(*x, capacity=2 * rows, **path)), x, y),
+            JaxOnGpu(lambda *x: plain_jax.union(*x, shape, 2 * rows), *arrays(x), *arrays(y)),
+        ),
+    ]
+    for name, (ours, plain) in zip(names, contests, strict=True):
+        report.compare(name, ours, {"plain JAX": plain} if scan.copies == 1 else {})
+
+
+def _map_in_4d(report: Report, scan: Scan) -> None:
+    """The four scans of each batch as four moments of one, under 81 taps."""
+    if report.wants(name := f"sparse 4-D map {scan.cloud}{scan.suffix}"):
+        coords = jnp.column_stack([*jnp.divmod(scan.coords[:, 0], 4), scan.coords[:, 1:]])
+        path = dict(implementation=scan.implementation)
+        build = lambda coords: sparse.submanifold_map(coords, (4, *scan.shape), 3, **path)
+        report.compare(name, JaxOnGpu(build, coords), {}, len(coords) * 4 * (5 + 81))
 
 
 def _strided_layer(report: Report, scan: Scan, channels: int = 64) -> None:
@@ -106,12 +187,21 @@ def _strided_layer(report: Report, scan: Scan, channels: int = 64) -> None:
         report.compare(name, ours, peers)
 
 
+def _variants(report: Report, scan: Scan) -> None:
+    for groups in (64, 16, 2):
+        _grouped_layers(report, scan, groups)
+    _tensor_ops(report, scan)
+    _map_in_4d(report, scan)
+
+
 def _training_steps(report: Report) -> None:
     for batch, label in ((1, "one sweep"), (workloads.BATCH, "four sweeps")):
-        if report.wants(name := f"sparse U-Net step {label}"):
-            from benchmarks.sparse import unet  # needs Flax and Optax
+        for full_size, network in ((False, "U-Net"), (True, "MinkUNet34C")):
+            if report.wants(name := f"sparse {network} step {label}"):
+                from benchmarks.sparse import unet  # needs Flax and Optax
 
-            report.compare(name, unet.ours(batch), {"spconv": unet.Peer("spconv", batch)})
+                peers = {"spconv": unet.Peer("spconv", batch, full_size)}
+                report.compare(name, unet.ours(batch, full_size), peers)
 
 
 def run(report: Report) -> None:
@@ -126,9 +216,17 @@ def run(report: Report) -> None:
         for dtype in ("bfloat16", "float32"):
             _layers(report, scan, 64, dtype)
         _strided_layer(report, scan)
+    for cloud in workloads.COARSE:
+        for channels in (256, 512):
+            _layers(report, Scan(cloud, report.implementation), channels)
+    scan = Scan("lidar", report.implementation)
+    for channels in (65, 72, 96, 160):
+        _layers(report, scan, channels)
+    _variants(report, scan)
     _training_steps(report)
 
     scan = Scan("lidar", report.implementation, copies=10)
     _maps(report, scan)
     _layers(report, scan, 64)
+    _variants(report, scan)
     _strided_layer(report, scan)

@@ -1,8 +1,10 @@
-"""A training step of the lidar example's U-Net, here and in spconv: maps, both passes and AdamW.
+"""A training step of a U-Net, here and in spconv: maps, both passes and AdamW.
 
+The network is the lidar example's or, if `full_size`, MinkUNet34C.
 Both compute in float16 with float32 parameters, and both are timed by the wall clock.
 """
 
+import functools
 import importlib
 import multiprocessing
 from collections.abc import Callable
@@ -14,7 +16,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from benchmarks.sparse import workloads
+from benchmarks.sparse import minkunet, workloads
 from benchmarks.timing import Jax, Timing, wall_micros
 from jax_ext.examples.lidar._train import FEATURES, MARGIN
 from jax_ext.examples.lidar._unet import WIDTHS, UNet
@@ -24,20 +26,22 @@ from jax_ext.sparse import SparseTensor
 CLASSES = 23
 
 
-def _inputs(batch: int):
+def _inputs(batch: int, full_size: bool):
     coords, shape = workloads.voxels("lidar", batch)
-    rng, multiple = np.random.default_rng(0), 2 ** (len(WIDTHS) - 1)
+    rng = np.random.default_rng(0)
+    multiple = 2 ** (len(minkunet.LEVELS) if full_size else len(WIDTHS) - 1)
     features = rng.standard_normal((len(coords), FEATURES), np.float32)
     labels = rng.integers(0, CLASSES, len(coords))
     return features, labels, coords, tuple(-(-n // multiple) * multiple for n in shape)
 
 
-def ours(batch: int) -> Jax:
-    features, labels, coords, shape = _inputs(batch)
+def ours(batch: int, full_size: bool = False) -> Jax:
+    features, labels, coords, shape = _inputs(batch, full_size)
 
     @jax.jit
     def start():
-        model = UNet(FEATURES, CLASSES, WIDTHS, dtype=jnp.float16, rngs=nnx.Rngs(0))
+        network = minkunet.MinkUNet if full_size else functools.partial(UNet, widths=WIDTHS)
+        model = network(FEATURES, CLASSES, dtype=jnp.float16, rngs=nnx.Rngs(0))
         return nnx.split((model, nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param)))
 
     structure, state = start()
@@ -98,8 +102,8 @@ def _torch_unet(sp):
 
 
 class Peer:
-    def __init__(self, package: str, batch: int):
-        self.package, self.batch = package, batch
+    def __init__(self, package: str, batch: int, full_size: bool = False):
+        self.package, self.batch, self.full_size = package, batch, full_size
 
     def measure(self) -> Timing:
         # spconv keeps the tiling that it first tuned for a layer's channels. In this process, one
@@ -116,9 +120,10 @@ class Peer:
         import torch
 
         sp = importlib.import_module(f"{self.package}.pytorch")
-        *arrays, shape = _inputs(self.batch)
+        *arrays, shape = _inputs(self.batch, self.full_size)
         features, labels, coords = (torch.from_numpy(x).cuda() for x in arrays)
-        body, head = (module.cuda() for module in _torch_unet(sp))
+        parts = minkunet.in_spconv(sp, FEATURES, CLASSES) if self.full_size else _torch_unet(sp)
+        body, head = (module.cuda() for module in parts)
         optimizer = torch.optim.AdamW([*body.parameters(), *head.parameters()], 1e-3, fused=True)
 
         def step():

@@ -7,6 +7,8 @@ import numpy as np
 from benchmarks.data import DATA
 
 CLOUDS = {"lidar": ("pandaset_001_00.npz", 0.1), "indoor": ("pcl_kinect_capture0001.npz", 0.01)}
+# One lidar scan in voxels so many times as large, as the deep layers of a U-Net see it.
+COARSE = {"deep": 8, "deepest": 32}
 BATCH = 4
 
 
@@ -16,6 +18,9 @@ def voxels(cloud: str, batch: int = BATCH, seed: int = 0) -> tuple[np.ndarray, t
 
     Rows keep the order in which the sensor first hit them, as a voxeliser leaves them.
     """
+    if cloud in COARSE:
+        coords, shape = voxels("lidar", 1, seed)
+        return np.unique(coords // np.int32([1, *[COARSE[cloud]] * 3]), axis=0), shape
     name, size = CLOUDS[cloud]
     xyz = np.load(DATA / name)["xyz"]
     xyz = xyz[(np.abs(xyz) < (75.2, 75.2, 6.0)).all(1)]
