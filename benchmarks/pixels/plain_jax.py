@@ -1,6 +1,7 @@
 """The best that plain JAX does. The pyramids take every pixel for solid, which is less work."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 
@@ -73,3 +74,20 @@ def collapse(pyramid: list[Array]) -> Array:
         return band
     differences = jnp.stack([band.astype(jnp.int32) << s >> 22 for s in (22, 12, 2)])
     return _rgba(differences + _up(_planes(collapse(rest))))
+
+
+def ssim_loss(x, y):
+    """On `[C, H, W]`, padded with zeros. Shifted slices are far faster than a convolution."""
+    taps = np.exp(-((np.arange(11) - 5.0) ** 2) / 4.5)
+    taps = (taps / taps.sum()).tolist()
+
+    def blur(v):
+        for axis in (1, 2):
+            n, v = v.shape[axis], jnp.pad(v, [(5 * (a == axis),) * 2 for a in range(3)])
+            v = sum(t * lax.slice_in_dim(v, i, i + n, axis=axis) for i, t in enumerate(taps))
+        return v
+
+    a, b = blur(x), blur(y)
+    top = (2 * a * b + 1e-4) * (2 * (blur(x * y) - a * b) + 9e-4)
+    bottom = (a * a + b * b + 1e-4) * (blur(x * x) - a * a + blur(y * y) - b * b + 9e-4)
+    return 0.8 * jnp.abs(x - y).mean() + 0.2 * (1 - (top / bottom).mean())

@@ -8,7 +8,7 @@ from jax import Array
 
 from benchmarks.pixels import opencv, plain_jax
 from benchmarks.report import Report
-from benchmarks.timing import Host, Jax, with_grad
+from benchmarks.timing import Host, Jax, JaxOnGpu, with_grad
 from jax_ext import pixels
 
 HEIGHT, WIDTH = 3840, 7680
@@ -94,6 +94,18 @@ def blend_float(report: Report, name: str, gradients: bool) -> None:
     report.compare(name, ours, {"plain JAX": plain}, floor)
 
 
+def ssim(report: Report, name: str) -> None:
+    """Splatting's loss, 0.8 L1 + 0.2 (1 - SSIM), with each side in its own best layout."""
+    a, b = jax.random.uniform(jax.random.key(0), (2, 1080, 1920, 3))
+    score = functools.partial(pixels.ssim, padding="same", implementation=report.implementation)
+    loss = lambda a, b: 0.8 * jnp.abs(a - b).mean() + 0.2 * (1 - score(a, b))
+    planes = [x.transpose(2, 0, 1) for x in (a, b)]
+    plain = JaxOnGpu(jax.value_and_grad(plain_jax.ssim_loss), *planes)
+    report.compare(
+        name, JaxOnGpu(jax.value_and_grad(loss), a, b), {"plain JAX": plain}, 3 * a.nbytes
+    )
+
+
 def run(report: Report) -> None:
     small = f"{WIDTH // 2}x{HEIGHT // 2}"
     workloads = {
@@ -106,6 +118,7 @@ def run(report: Report) -> None:
         f"blend ring of 6, {SIZE}": (blend, (6, HEIGHT, WIDTH), True, True),
         f"blend float 2 of {small}": (blend_float, False),
         f"blend float 2 of {small}, gradients": (blend_float, True),
+        "ssim and L1 1920x1080, gradient": (ssim,),
         f"subtract {SIZE} x10": (subtract, 10 * HEIGHT, False),
         f"laplacian_pyramid {SIZE} x10": (pyramid, 10 * HEIGHT, False, False),
         f"collapse {SIZE} x10": (pyramid, 10 * HEIGHT, False, True),

@@ -38,6 +38,14 @@ def implementation(op: str, value: Implementation) -> None:
     one_of(op, "implementation", value, (None, "cuda", "jnp"))
 
 
+def without_float64(op: str, value: Implementation, dtype: Any) -> Implementation:
+    """The `implementation` of an op whose kernels have no float64, which jnp then takes."""
+    implementation(op, value)
+    if dtype == np.float64 and value == "cuda":
+        raise ValueError(f'{op}: implementation="cuda" cannot run: the kernels have no float64')
+    return "jnp" if dtype == np.float64 else value
+
+
 def static_int(op: str, name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:
     """`value` as a Python int from `low` to `high`."""
     try:

@@ -2,14 +2,16 @@
 
 import functools
 import math
-from typing import Literal
+from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks
+from jax_ext._core import checks, trial
+from jax_ext._core.checks import Implementation
+from jax_ext._core.gradients import Differentiable
+from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext._core.operation import operation
 
 RADIUS = 5
@@ -33,23 +35,37 @@ def _blur(x: Array) -> Array:
     return x
 
 
-@functools.partial(jax.jit, static_argnames=("padding", "data_range"))
-def _mean_ssim(a: Array, b: Array, padding: str, data_range: float) -> Array:
-    a, b = (x.astype(checks.accumulator(x.dtype)) / data_range for x in (a, b))
+def _reference(a: Array, b: Array, padding: str, data_range: float) -> Arrays:
+    a, b = a / data_range, b / data_range
     # A variance is a difference of two moments, which cancel less if taken about the image's mean.
-    centre = lax.stop_gradient((a + b).mean((-3, -2), keepdims=True))
+    centre = lax.stop_gradient((a + b).mean((0, 1)))
     if padding == "same":
-        margins = [(0, 0)] * (a.ndim - 3) + [(RADIUS, RADIUS)] * 2 + [(0, 0)]
-        a, b = jnp.pad(a, margins), jnp.pad(b, margins)
+        a, b = (jnp.pad(x, [(RADIUS, RADIUS)] * 2 + [(0, 0)]) for x in (a, b))
 
     # In terms of s = a + b and d = a - b, each of the paper's two factors is 1 minus a ratio. That
     # takes four blurs instead of five, and keeps its accuracy as the images become alike.
     s, d = a + b - centre, a - b
     mean_s, mean_d = _blur(s), _blur(d)
     variance_s, variance_d = _blur(s * s) - mean_s**2, _blur(d * d) - mean_d**2
-    luminance = 1 - 2 * mean_d**2 / ((mean_s + centre) ** 2 + mean_d**2 + 2 * MEAN_FLOOR)
-    structure = 1 - 2 * variance_d / (variance_s + variance_d + 2 * VARIANCE_FLOOR)
-    return (luminance * structure).mean((-3, -2, -1))
+    dimmer = 2 * mean_d**2 / ((mean_s + centre) ** 2 + mean_d**2 + 2 * MEAN_FLOOR)
+    rougher = 2 * variance_d / (variance_s + variance_d + 2 * VARIANCE_FLOOR)
+    score = 1 - (dimmer + rougher - dimmer * rougher).mean()
+    # Only the backward kernel reads `slopes`. The reference is differentiated as it stands.
+    return dict(score=score, slopes=jnp.zeros((*mean_s.shape, 4)))
+
+
+def _shapes(a: Any, padding: str, **_: Any) -> Shapes:
+    lost = WINDOW - 1 if padding == "valid" else 0
+    height, width, channels = a.shape
+    return dict(score=((), a.dtype), slopes=((height - lost, width - lost, channels, 4), a.dtype))
+
+
+_ssim = Differentiable(
+    Kernel("ssim", _shapes, _reference, optional=["slopes"], worthwhile=trial.enabled),
+    wrt=["a", "b"],
+    saved=["slopes"],
+    worthwhile=trial.enabled,
+)
 
 
 @operation("a", "b")
@@ -59,6 +75,7 @@ def ssim(
     *,
     padding: Literal["valid", "same"] = "valid",
     data_range: float = 1.0,
+    implementation: Implementation = None,
 ) -> Array:
     """The mean structural similarity (SSIM) of two images, which is 1 where they are equal.
 
@@ -72,6 +89,8 @@ def ssim(
             scikit-image does, so each side must be at least 11. "same" pads with zeros and has a
             window for every pixel, as the loss of 3D Gaussian splatting does.
         data_range: The difference between white and black, a static positive number.
+        implementation: "cuda", "jnp", or None for the best that the platform has. The kernels have
+            no float64.
 
     Returns:
         `[...]`, in the dtype that `a` and `b` promote to.
@@ -91,4 +110,8 @@ def ssim(
             f"ssim: a has shape {a.shape}, but must be [..., H, W, C] with at least "
             f"{least} x {least} pixels and one channel for padding={padding!r}"
         )
-    return _mean_ssim(a, b, padding, data_range).astype(a.dtype)
+    implementation = checks.without_float64("ssim", implementation, a.dtype)
+    images = {name: x.astype(checks.accumulator(x.dtype)) for name, x in dict(a=a, b=b).items()}
+    options: dict[str, Any] = dict(padding=padding, data_range=data_range)
+    found = _ssim(images, batch_ndim=a.ndim - 3, implementation=implementation, **options)
+    return found["score"].astype(a.dtype)

@@ -126,4 +126,15 @@ ENTRIES = [
             (lambda x: dict(images=x["images"][..., :3]), ValueError, r"must be \[K, H, W, 4\]"),
         ],
     ),
+    Entry(
+        name="ssim",
+        inputs=lambda rng: dict(a=(a := rng.random((4, 5, 2))), b=a + rng.normal(0, 0.2, a.shape)),
+        call=functools.partial(pixels.ssim, padding="same"),
+        oracle=functools.partial(oracles.ssim, padding="same"),
+        kernels=["ssim", "ssim_backward"],
+        wrt=["a", "b"],
+        shared=["b"],
+        errors=[(lambda x: dict(b=x["b"][1:]), ValueError, r"b has shape \(3, 5, 2\)")],
+        dtypes=["float16", "bfloat16", "float32"],
+    ),
 ]

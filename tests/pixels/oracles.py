@@ -1,6 +1,7 @@
 """Independent models: formats as strings of bits, and filters as float64 matrices."""
 
 import numpy as np
+from skimage.metrics import structural_similarity
 
 TAPS = {-2: 1, -1: 4, 0: 6, 1: 4, 2: 1}
 
@@ -137,3 +138,10 @@ def blend_unrounded(images, masks, levels, wrap=False):
     """The channels that a packed blend should round."""
     blended = blend_float(to_bytes(images).astype(float), masks.astype(float), levels, wrap)
     return np.clip(blended * [1, 1, 1, 255], 0, 255)
+
+
+def ssim(a, b, padding="valid", data_range=1.0):
+    margin = 5 * (padding == "same")
+    a, b = (np.pad(np.asarray(x, np.float64), [(margin,), (margin,), (0,)]) for x in (a, b))
+    options = dict(gaussian_weights=True, use_sample_covariance=False, channel_axis=-1)
+    return np.asarray(structural_similarity(a, b, data_range=data_range, **options))

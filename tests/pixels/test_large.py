@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from jax_ext import pixels
+from tests.support import assert_close
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
 
@@ -44,3 +45,15 @@ def test_blend_reads_the_last_image():
         return images, jnp.broadcast_to(last, images.shape).astype(jnp.uint8)
 
     assert is_noise(pixels.blend(*scene(), implementation="cuda"))
+
+
+def test_ssim_reads_the_last_image():
+    @jax.jit
+    def scores_and_last_gradient():
+        a = (noise((9 * 4096, 3 * 10_000)) % 256 / 255).reshape(9, 4096, 10_000, 3)
+        score = lambda a: pixels.ssim(a, a**2, implementation="cuda")
+        scores, pull = jax.vjp(score, a)
+        alone = jax.value_and_grad(score)(a[-1])
+        return (scores[-1], pull(jnp.ones(9))[0][-1, -20:]), (alone[0], alone[1][-20:])
+
+    assert_close(*scores_and_last_gradient())

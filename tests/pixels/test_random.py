@@ -75,3 +75,17 @@ def test_float_blend(seed):
     with precision_of(dtype):
         # With one image the masks' gradient cancels to nothing, so it is measured against a floor.
         assert_paths_agree(with_gradients, draw, 2 * TOLERANCE[dtype], np.prod(shape) ** 0.5)
+
+
+def test_ssim(seed):
+    rng = np.random.default_rng(seed)
+    padding = ["same", "valid"][seed % 2]
+    size = np.add(draw_size(rng, 100), 10 * (padding == "valid"))
+    shape = (rng.integers(1, 3), *size, rng.integers(1, 7))
+
+    def with_gradients(a, b, implementation):
+        total = lambda *x: pixels.ssim(*x, padding=padding, implementation=implementation).sum()
+        return jax.value_and_grad(total, (0, 1))(a, b)
+
+    draw = lambda: [a := rng.random(shape, np.float32), a + 0.2 * rng.random(shape, np.float32)]
+    assert_paths_agree(with_gradients, draw, 1e-4)

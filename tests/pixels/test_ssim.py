@@ -6,19 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from skimage.metrics import structural_similarity
 
 from jax_ext import pixels
-from tests.support import TOLERANCE, cuda_text, precision_of
+from tests.pixels.oracles import ssim as oracle
+from tests.support import TOLERANCE, both_paths, cuda_text, precision_of
 
 paddings = pytest.mark.parametrize("padding", ["valid", "same"])
-
-
-def oracle(a, b, padding="valid", data_range=1.0):
-    margin = 5 * (padding == "same")
-    a, b = (np.pad(np.asarray(x, np.float64), [(margin,), (margin,), (0,)]) for x in (a, b))
-    options = dict(gaussian_weights=True, use_sample_covariance=False, channel_axis=-1)
-    return structural_similarity(a, b, data_range=data_range, **options)
+IMAGE = np.zeros((12, 12, 3), np.float32)
 
 
 def pair(seed, shape, noise=0.2):
@@ -27,23 +21,28 @@ def pair(seed, shape, noise=0.2):
     return a, a + noise * rng.normal(size=shape)
 
 
+@both_paths
 @hypothesis.given(
     shape=st.tuples(st.integers(11, 40), st.integers(11, 40), st.integers(1, 4)),
     noise=st.sampled_from([0.003, 0.1, 2.0]),
     padding=st.sampled_from(["valid", "same"]),
     data_range=st.sampled_from([1.0, 255.0]),
 )
-def test_it_equals_scikit_image(shape, noise, padding, data_range):
+def test_it_equals_scikit_image(shape, noise, padding, data_range, implementation):
     a, b = (np.float32(x * data_range) for x in pair(0, shape, noise))
-    score = pixels.ssim(a, b, padding=padding, data_range=data_range)
+    score = pixels.ssim(a, b, padding=padding, data_range=data_range, implementation=implementation)
     assert score == pytest.approx(oracle(a, b, padding, data_range), abs=2e-6)
 
 
-def test_faint_noise_on_white_survives_float32():
+@both_paths
+def test_faint_noise_on_white_survives_float32(implementation):
     a, b = np.float32(1 - 0.01 * np.random.default_rng(0).random((2, 32, 32, 3)))
-    assert pixels.ssim(a, b) == pytest.approx(oracle(a, b), abs=2e-6)
-    assert pixels.ssim(a, a) == 1
-    text = cuda_text(jax.grad(pixels.ssim), a, b)
+    assert pixels.ssim(a, b, implementation=implementation) == pytest.approx(oracle(a, b), abs=2e-6)
+    assert pixels.ssim(a, a, implementation=implementation) == 1
+
+
+def test_the_reference_has_nothing_that_a_gpu_would_run_in_tf32():
+    text = cuda_text(jax.grad(lambda *x: pixels.ssim(*x, implementation="jnp")), IMAGE, IMAGE)
     assert "convolution" not in text and "dot_general" not in text
 
 
@@ -58,23 +57,24 @@ def test_batches_under_strict_promotion(dtype):
         np.testing.assert_allclose(np.float64(scores), wanted, atol=TOLERANCE[dtype])
 
 
+@both_paths
 @paddings
-def test_gradients_equal_finite_differences(padding):
-    a, b = pair(2, (13, 15, 2))
+@pytest.mark.hostile
+def test_gradients_equal_finite_differences(padding, implementation):
+    a, b = pair(2, (57, 45, 5))
     da, db = 1e-6 * np.random.default_rng(3).normal(size=(2, *a.shape))
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        ga, gb = jax.grad(pixels.ssim, (0, 1))(a, b, padding=padding)
+        ga, gb = jax.grad(pixels.ssim, (0, 1))(a, b, padding=padding, implementation=implementation)
     change = (oracle(a + da, b + db, padding) - oracle(a - da, b - db, padding)) / 2
     assert np.vdot(ga, da) + np.vdot(gb, db) == pytest.approx(change, rel=1e-3)
 
 
-def test_nan_stays_in_its_own_image():
+@both_paths
+def test_nan_stays_in_its_own_image(implementation):
     a, b = pair(4, (2, 11, 11, 1))
     a[0, 3, 3] = np.nan
-    np.testing.assert_allclose(jax.vmap(pixels.ssim)(a, b), [np.nan, oracle(a[1], b[1])], 1e-5)
-
-
-IMAGE = np.zeros((12, 12, 3), np.float32)
+    scores = pixels.ssim(a, b, implementation=implementation)
+    np.testing.assert_allclose(scores, [np.nan, oracle(a[1], b[1])], 1e-5)
 
 
 @pytest.mark.parametrize(
