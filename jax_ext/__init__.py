@@ -3,7 +3,7 @@
 `jax_ext.nnx` needs Flax, so import it by name.
 """
 
-from jax_ext import bev, fields, pixels, points, rays, scatter, scenes, sparse
+from jax_ext import bev, fields, pixels, points, rays, scatter, scenes, sparse, splats
 from jax_ext._core.extension import default_implementation, export_checks, has_kernels
 
 __version__ = "0.1.0"
@@ -20,4 +20,5 @@ __all__ = [
     "scatter",
     "scenes",
     "sparse",
+    "splats",
 ]

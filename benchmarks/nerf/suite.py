@@ -31,7 +31,7 @@ def _start(name, steps):
     scene = scenes.read(DATA / name)
     config, _ = _config.choose(scene)
     run = Run(config, steps, 0, capture.Source(DATA / name, 1), capture.Stage.of(scene))
-    return types.SimpleNamespace(scene=scene, run=run, trainer=_training.Trainer(run, scene.train))
+    return types.SimpleNamespace(scene=scene, run=run, trainer=_training.Trainer(run, scene))
 
 
 def _train(trainer, steps):

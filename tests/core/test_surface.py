@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-MODULES = ("rays", "fields", "scatter", "bev", "sparse", "pixels", "points", "scenes")
+FAMILIES = ("rays", "fields", "splats", "scatter", "bev", "sparse", "pixels", "points")
+MODULES = (*FAMILIES, "scenes")
 REFERENCE = Path(__file__).parents[2] / "docs" / "reference.md"
 
 
