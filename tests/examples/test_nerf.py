@@ -1,11 +1,10 @@
 """The NeRF example from the command line."""
 
+import functools
 import re
 import shutil
 import socket
-import sys
 import time
-from unittest import mock
 
 import jax
 import numpy as np
@@ -14,29 +13,20 @@ import trimesh
 from PIL import Image
 
 from jax_ext import scenes
-from jax_ext.examples import nerf
 from jax_ext.examples._common import balls, capture, results
 from jax_ext.examples._common.checkpoints import Checkpoints
 from jax_ext.examples._common.pictures import over
 from jax_ext.examples.nerf._run import Run
-from tests.examples.nerf_runs import SIZE, finish, psnr, start, write_capture
+from tests.examples import scene_runs
+from tests.examples.scene_runs import SIZE, finish, psnr, write_capture
 
 STEPS = 60
+start, refusal = (functools.partial(fn, "nerf") for fn in (scene_runs.start, scene_runs.refusal))
 
 
 def saved_state(out):
     checkpoint = Checkpoints(out / "checkpoints", "nerf").latest()
     return Run.of(checkpoint).restore(checkpoint)
-
-
-def refusal(*args):
-    with (
-        mock.patch.object(sys, "argv", ["nerf", *map(str, args)]),
-        pytest.raises(SystemExit) as end,
-    ):
-        nerf.main()
-    assert re.fullmatch("error: .*", str(end.value))
-    return str(end.value)
 
 
 def test_two_processes_learn_what_one_does(tmp_path):

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 import pytest
 
-from jax_ext.examples._common import balls, capture, scores
+from jax_ext.examples._common import balls, capture, exposures, scores
 from jax_ext.examples._common.checkpoints import Checkpoints
 from jax_ext.examples._common.pictures import Frame
 from jax_ext.examples.nerf import _config, _training
 from jax_ext.examples.nerf._frames import Renderer
 from jax_ext.examples.nerf._run import Run
 from jax_ext.scenes import Scene, Views
-from tests.examples.nerf_runs import photographs, ring
+from tests.examples.scene_runs import photographs, ring
 
 CAMERAS = ring(24, 24)
 
@@ -27,7 +27,7 @@ def scene_of(images, cameras=CAMERAS, masks=None):
 
 def train(scene, config, steps):
     run = Run(config, steps, 0, capture.Source(None, 1), capture.Stage.of(scene))
-    trainer = _training.Trainer(run, scene.train)
+    trainer = _training.Trainer(run, scene)
     for _ in range(steps):
         jax.block_until_ready(trainer.advance())
     return Renderer(run, trainer.state)
@@ -41,7 +41,7 @@ def test_exposures_are_found_and_masked_pixels_are_ignored():
     images[:, 10:14, :8, :3], masks[:, 10:14, :8] = (0, 1, 0), False  # a thumb in every photograph
     config = dataclasses.replace(_config.SMALL_PROPOSAL, rays=256)
     render = train(scene_of(images, masks=list(masks)), config, 300)
-    found = np.asarray(_training.log_gains(render.model["params"])).mean(1)
+    found = np.asarray(exposures.log_gains(render.model["params"]["exposure"])).mean(1)
     assert np.corrcoef(found, np.log(gains))[0, 1] > 0.8
     errors = np.abs(render(CAMERAS[5], np.eye(24)[5]).color - gains[5] * clean[5, ..., :3])
     assert errors.mean() < 0.04 and errors[10:14, :8].mean() < 0.12
@@ -92,4 +92,4 @@ def test_checkpoints_of_format_1_still_render_and_train(sampler, tmp_path):
     frame = Renderer(run, state)(scene.test.cameras[0])
     found = scores.score(frame, scene.test, 0, run.stage.backdrop).psnr
     assert found == pytest.approx(checkpoint.settings["first_test_psnr"], abs=0.05)
-    assert _training.Trainer(run, scene.train, state).advance().error < 0.01
+    assert _training.Trainer(run, scene, state).advance().error < 0.01

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from jax_ext.examples._common.viewer import BadAddress, Viewer
-from tests.examples.nerf_runs import start, write_capture
+from tests.examples.scene_runs import start, write_capture
 
 pytest.importorskip("viser")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -45,7 +45,7 @@ def training(tmp_path):
     options = ["--steps", 10**6, "--out", tmp_path / "out", "--view", "--port", 0]
     # A shell's background job ignores SIGINT, and its children would inherit that.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    process = start("--data", data, *options, TQDM_DISABLE="1")
+    process = start("nerf", "--data", data, *options, TQDM_DISABLE="1")
     signal.signal(signal.SIGINT, before)
     try:
         yield process, next(line for line in process.stderr if "viewer:" in line).split()[1]

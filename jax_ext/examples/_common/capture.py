@@ -87,6 +87,10 @@ class Stage:
         own, other = self.cameras.viewmat, scene.train.cameras.viewmat
         return own.shape == other.shape and np.allclose(own, other, atol=1e-3)
 
+    def refined(self, twists: Any) -> Cameras:
+        """The cameras after the motions `[V, 6]` that training found, if it looked for any."""
+        return self.cameras if twists is None else jax.device_get(self.cameras.moved(twists))
+
     def to_json(self) -> dict[str, Any]:
         cameras = self.cameras
         arrays = dict(viewmat=cameras.viewmat, K=cameras.K, sizes=cameras.sizes)

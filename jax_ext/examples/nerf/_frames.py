@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array
 
 from jax_ext import rays
+from jax_ext.examples._common import exposures
 from jax_ext.examples._common.pictures import Frame
+from jax_ext.examples._common.run import State
 from jax_ext.examples.nerf import _field, _sampling
 from jax_ext.examples.nerf._config import Config
-from jax_ext.examples.nerf._run import Run, State, grid_of
-from jax_ext.examples.nerf._training import exposed, log_gains
+from jax_ext.examples.nerf._run import Run, grid_of
+from jax_ext.examples.nerf._training import exposed
 from jax_ext.scenes import Cameras
 
 
@@ -74,22 +76,18 @@ class Renderer:
         self.config, self.stage = run.config, run.stage
         local = lambda x: x.addressable_data(0) if isinstance(x, jax.Array) else jax.device_put(x)
         self.model = jax.tree.map(local, {k: state[k] for k in ("params", "grid") if k in state})
-        self._log_gains = log_gains(jax.device_get({"exposure": self.model["params"]["exposure"]}))
 
     def training_cameras(self) -> Cameras:
-        """Those of the photographs, after any refinement."""
-        twists = self.model["params"].get("twists")
-        cameras = self.stage.cameras
-        return cameras if twists is None else jax.device_get(cameras.moved(twists))
+        return self.stage.refined(self.model["params"].get("twists"))
 
     def start(self, camera: Cameras, exposure: np.ndarray | None = None) -> list[Array]:
         """The frame's pixels on the device, in pieces of `[R, 5]`.
 
         `exposure` `[V]` mixes those of the photographs. By default it is their mean.
         """
-        gains = np.ones(3) if exposure is None else np.exp(exposure @ self._log_gains)
+        gains = exposures.mixed(self.model["params"]["exposure"], exposure)
         near = camera.near_planes(self.stage.points)[0]
-        view = dict(near=np.float32(near), gains=np.float32(gains), backdrop=self.stage.backdrop)
+        view = dict(near=np.float32(near), gains=gains, backdrop=self.stage.backdrop)
         count, batch, pieces = int(camera.sizes.prod()), _sizes()[0], []
         for first in range(0, count, batch):
             own = view | dict(count=np.int32(min(count - first, batch)))

@@ -16,12 +16,14 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_ext.examples._common import exposures
 from jax_ext.examples._common.pictures import over
+from jax_ext.examples._common.run import State
 from jax_ext.examples.nerf import _field, _prior, _sampling
 from jax_ext.examples.nerf._config import Config
 from jax_ext.examples.nerf._field import Params
-from jax_ext.examples.nerf._run import Run, State, grid_of
-from jax_ext.scenes import Views
+from jax_ext.examples.nerf._run import Run, grid_of
+from jax_ext.scenes import Scene, Views
 
 FINAL_RATE = 0.03  # of the first learning rate
 EXPOSURE_RATE, POSE_RATE = 0.1, 0.1  # of the field's
@@ -50,10 +52,8 @@ class Progress(NamedTuple):
     error: Array  # the mean squared error of a step's rays
     rays: Array  # how many it trained on
 
-
-def log_gains(params: Params) -> Array:
-    """Each photograph's exposure and white balance. The field has those of the mean photograph."""
-    return params["exposure"] - params["exposure"].mean(0)
+    def detail(self) -> str:
+        return f"on {self.rays:,.0f} rays a step"
 
 
 def _loss(config: Config, params: Params, state: State, data: Data) -> tuple[Array, Progress]:
@@ -74,7 +74,7 @@ def _loss(config: Config, params: Params, state: State, data: Data) -> tuple[Arr
     behind = _field.background(config, params, data.backdrop, drawn.directions)
     if config.transparent:
         behind = jax.random.uniform(color_key, behind.shape)
-    gains = jnp.exp(log_gains(params))[drawn.view]
+    gains = jnp.exp(exposures.log_gains(params["exposure"]))[drawn.view]
     color = exposed(config, found, behind, gains)
     truth = over(drawn.colors, jax.lax.stop_gradient(behind))
     errors = (jnp.where(truth < 1, color, color.clip(max=1)) - truth) ** 2  # white is clipped
@@ -125,10 +125,10 @@ def refresh_grid(config: Config, state: State, data: Data) -> dict[str, Array]:
 class Trainer:
     """Holds the state on the devices, and the compiled programs that advance it."""
 
-    def __init__(self, run: Run, views: Views, saved: State | None = None):
+    def __init__(self, run: Run, scene: Scene, saved: State | None = None):
         self.config, self.mesh = run.config, Mesh(jax.devices(), "devices")
         everywhere = NamedSharding(self.mesh, P())
-        self.data = jax.device_put(Data.of(run, views), everywhere)
+        self.data = jax.device_put(Data.of(run, scene.train), everywhere)
         placed = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere)
         start = jax.jit(run.initial_state, out_shardings=everywhere)
         needs_prior = run.config.sampler == "proposal" and not saved

@@ -1,19 +1,21 @@
-"""Tiny captures for the NeRF example, and ways to run it."""
+"""Tiny captures for the NeRF and splat examples, and ways to run them."""
 
+import importlib
 import json
 import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from jax_ext.examples._common import balls
 from jax_ext.scenes import Cameras
 
 SIZE = 16
-EXAMPLE = [sys.executable, "-m", "jax_ext.examples.nerf"]
 
 
 def ring(count=16, size=SIZE):
@@ -46,11 +48,12 @@ def write_capture(folder, sky=False):
     return folder
 
 
-def start(*args, devices=1, **settings):
+def start(example, *args, devices=1, **settings):
     """The example in a process of its own, on the CPU."""
     settings |= dict(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(devices))
     pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-    return subprocess.Popen([*EXAMPLE, *map(str, args)], env=os.environ | settings, **pipes)
+    command = [sys.executable, "-m", f"jax_ext.examples.{example}", *map(str, args)]
+    return subprocess.Popen(command, env=os.environ | settings, **pipes)
 
 
 def finish(*processes):
@@ -62,6 +65,18 @@ def finish(*processes):
             process.kill()
     assert [process.returncode for process in processes] == [0] * len(processes), printed
     return [out for out, _ in printed]
+
+
+def refusal(example, *args):
+    """The one line that the example ends with, in this process."""
+    main = importlib.import_module(f"jax_ext.examples.{example}").main
+    with (
+        mock.patch.object(sys, "argv", [example, *map(str, args)]),
+        pytest.raises(SystemExit) as end,
+    ):
+        main()
+    assert re.fullmatch("error: .*", str(end.value))
+    return str(end.value)
 
 
 def psnr(printed):
