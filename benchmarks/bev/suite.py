@@ -1,4 +1,4 @@
-"""Voxel pooling and lift-splat, from cells and with a plan."""
+"""Voxel pooling and lift-splat, from cells and with a plan; then deformable attention."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from benchmarks.bev import plain
+from benchmarks.bev import attention, plain
 from benchmarks.bev.workloads import CHANNELS, RIGS, inputs
 from benchmarks.timing import Jax, with_grad
 from jax_ext import bev
@@ -68,3 +68,4 @@ def run(report):
             compare(report, "all in one cell", depth, context, crowded, rig.grid, peers=False)
             larger = (jnp.concatenate([x] * 10) for x in (depth, context, cells))
             compare(report, f"{model} float32", *larger, rig.grid, peers=False, suffix=" x10")
+    attention.run(report)

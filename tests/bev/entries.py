@@ -1,11 +1,14 @@
 """The BEV ops in the conformance suite."""
 
+import numpy as np
+
 from jax_ext import bev
-from tests.bev import oracles
+from tests.bev import attention_oracle, oracles
 from tests.conformance.entry import Entry
 
 GRID = (4, 3, 2)
 FRUSTUM = (2, 2, 3, 2, 5)
+LEVELS = ((3, 5), (2, 2))
 
 
 def draw_cells(rng, shape, grid=GRID):
@@ -52,6 +55,17 @@ def lift_splat_entry(planned):
     )
 
 
+def attention_inputs(rng):
+    value, locations, weights = attention_oracle.draw(rng, LEVELS, 2, 3, 2, 3, 4)
+    locations[0, 1] = 7  # a query that looks at nothing
+    return dict(value=value, locations=locations, weights=weights)
+
+
+def attention_padding(x):
+    outside = x["locations"] == 7
+    return dict(locations=outside, weights=np.all(outside, -1))
+
+
 ENTRIES = [
     Entry(
         "voxel_pool",
@@ -83,4 +97,29 @@ ENTRIES = [
     ),
     lift_splat_entry(planned=False),
     lift_splat_entry(planned=True),
+    Entry(
+        "deformable_attention",
+        attention_inputs,
+        lambda **x: bev.deformable_attention(level_shapes=LEVELS, **x),
+        lambda **x: attention_oracle.attend(levels=LEVELS, **x),
+        ["deformable_attention", "deformable_attention_backward"],
+        wrt=["value", "locations", "weights"],
+        shared=["locations"],
+        geometry=["locations"],
+        empty=[
+            lambda x: {name: array[:0] for name, array in x.items()},
+            lambda x: dict(locations=x["locations"][:, :0], weights=x["weights"][:, :0]),
+            lambda x: dict(locations=x["locations"][..., :0, :], weights=x["weights"][..., :0]),
+        ],
+        padding=attention_padding,
+        errors=[
+            (
+                lambda x: dict(value=x["value"][:, 1:]),
+                ValueError,
+                r"\[B, 19, H, C\] to match level",
+            ),
+            (lambda x: dict(weights=x["weights"][:, :, :1]), ValueError, "weights has shape"),
+            (lambda x: dict(locations=x["locations"][..., :1]), ValueError, "locations has shape"),
+        ],
+    ),
 ]

@@ -1,13 +1,16 @@
 """Kernels against the reference, on random shapes, dtypes and options."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jax_ext import bev
+from tests.bev import test_attention as attention
 from tests.bev.entries import draw_cells
-from tests.support import FLOATS, TOLERANCE, assert_paths_agree, precision_of
+from tests.support import FLOATS, TOLERANCE, assert_paths_agree, precision_of, start
 
 pytestmark = pytest.mark.gpu
 
@@ -43,3 +46,15 @@ def test_pooling(seed, name, deterministic):
 
     with precision_of(dtype):
         assert_paths_agree(run, draw, 4 * TOLERANCE[dtype], floor=1)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_attention(seed, deterministic):
+    rng, dtype = start(2 * seed + deterministic)
+    levels = tuple(map(tuple, rng.integers(1, 40, (rng.integers(1, 5), 2)).tolist()))
+    sizes = *rng.integers(1, [3, 300, 4, 10]).tolist(), int(rng.choice([1, 6, 16, 32, 72]))
+    run = functools.partial(attention.with_gradients, levels=levels, deterministic=deterministic)
+    with precision_of(dtype):
+        assert_paths_agree(
+            run, lambda: attention.draw(rng, levels, *sizes, dtype=dtype), 4 * TOLERANCE[dtype]
+        )
