@@ -3,13 +3,14 @@
 `jax_ext.nnx` needs Flax, so import it by name.
 """
 
-from jax_ext import bev, fields, pixels, points, rays, scatter, scenes, sparse, splats
+from jax_ext import bev, boxes, fields, pixels, points, rays, scatter, scenes, sparse, splats
 from jax_ext._core.extension import default_implementation, export_checks, has_kernels
 
 __version__ = "0.1.0"
 __all__ = [
     "__version__",
     "bev",
+    "boxes",
     "default_implementation",
     "export_checks",
     "fields",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-FAMILIES = ("rays", "fields", "splats", "scatter", "bev", "sparse", "pixels", "points")
+FAMILIES = ("rays", "fields", "splats", "scatter", "bev", "sparse", "pixels", "points", "boxes")
 MODULES = (*FAMILIES, "scenes")
 REFERENCE = Path(__file__).parents[2] / "docs" / "reference.md"
 

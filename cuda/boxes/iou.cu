@@ -1,0 +1,49 @@
+// The IoU of every pair, which is mostly the writing of zeros.
+#include "boxes/pairs.cuh"
+
+namespace jax_ext::boxes {
+namespace {
+
+// Writes kTileColumns zeros, V at a time, to each of `rows` rows that have `columns` left.
+template <int V, typename T>
+__device__ void clear_tile(T* to, int rows, int columns, int64_t stride) {
+  constexpr int kLanes = kTileColumns / V;
+  const int column = threadIdx.x % kLanes * V;
+  if (column >= columns) return;
+  for (int row = threadIdx.x / kLanes; row < rows; row += kTileThreads / kLanes) {
+    store_vec(to + row * stride + column, Vec<T, V>{});
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kTileThreads)
+    iou_tiles(const T* a, const T* b, int n, int m, bool volume, T* iou) {
+  __shared__ PairTile<T> tile;
+  const TilePlace at(n, m);
+  const int rows = min(n - at.row, kTileRows), columns = m - at.column;
+  a += (at.element * n + at.row) * kFields, b += (at.element * m + at.column) * kFields;
+  iou += (at.element * n + at.row) * m + at.column;
+
+  constexpr int kWide = kVectorBytes / sizeof(T);
+  m % kWide == 0 && is_aligned(iou) ? clear_tile<kWide>(iou, rows, columns, m)
+                                    : clear_tile<1>(iou, rows, columns, m);
+  tile.load([&](int i) { return i < rows ? Box<T>::read(a + i * kFields) : Box<T>::padding(); },
+            [&](int i) { return i < columns ? Box<T>::read(b + i * kFields) : Box<T>::padding(); });
+  tile.for_pairs(tile.near_columns(), [&](int row, int column) {
+    const T found = Overlap<T>(tile.rows[row], tile.columns[column], volume).iou();
+    if (found > 0) iou[int64_t{row} * m + column] = found;
+  });
+}
+
+void box_iou(Call& call) {
+  const Tensor a = call.input("a"), b = call.input("b");
+  dispatch_wide(a.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    launch(iou_tiles<T>, tiles_for(call.batch(), a.dim(-2), b.dim(-2)), call.stream, a.as<T>(),
+           b.as<T>(), a.dim(-2), b.dim(-2), call.flag("volume"), call.output("iou").as<T>());
+  });
+}
+JAX_EXT_HANDLER(box_iou);
+
+}  // namespace
+}  // namespace jax_ext::boxes
