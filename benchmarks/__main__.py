@@ -2,22 +2,37 @@
 
 import argparse
 import importlib
-import json
+import importlib.metadata
 import os
+import subprocess
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
-os.environ.setdefault("JAX_EXT_TRIAL_KERNELS", "1")
 
 import jax
 
+import jax_ext
+from benchmarks import figures
 from benchmarks.report import Report
+from jax_ext._core import extension, trial
 
 SUITES = sorted(path.parent.name for path in Path(__file__).parent.glob("*/suite.py"))
 # The modules that each name runs. "ngp" gathers the parts of Instant-NGP from several suites.
 MODULES = {name: [f"{name}.suite"] for name in SUITES} | {
     "ngp": ["fields.suite", "rays.sampling", "nerf.suite"]
 }
+PACKAGES = ("jax", "torch", "nerfacc", "gsplat", "spconv", "pytorch3d", "opencv")
+
+
+def _commit() -> str | None:
+    command = ["git", "-C", Path(__file__).parent, "describe", "--always", "--dirty"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+
+
+def _versions() -> dict[str, str]:
+    installed = {x.name: x.version for x in importlib.metadata.distributions()}
+    versions = {name: installed[name] for name in sorted(installed) if name.startswith(PACKAGES)}
+    return versions | ({"nvcc": extension.native.nvcc_version} if extension.native else {})
 
 
 def main() -> None:
@@ -33,10 +48,15 @@ def main() -> None:
     if unknown := set(args.suites) - set(MODULES):
         parser.error(f"no suite {', '.join(unknown)}; choose from {', '.join(MODULES)}")
 
+    if jax.default_backend() == "gpu" and jax_ext.default_implementation() != "cuda":
+        parser.error("the kernels cannot run here; python -m jax_ext says why")
+
     report = Report(args.match, args.contenders, args.kernels)
     facts = dict(
         device=jax.devices()[0].device_kind,
-        jax=jax.__version__,
+        commit=_commit(),
+        versions=_versions(),
+        trial_kernels=trial.enabled(),
         copy_terabytes_per_second=round(report.bytes_per_micro / 1e6, 3),
     )
     print(", ".join(f"{name} {value}" for name, value in facts.items()))
@@ -46,7 +66,7 @@ def main() -> None:
         report.finish()
     finally:
         if args.json:
-            args.json.write_text(json.dumps(facts | dict(rows=report.rows), indent=1) + "\n")
+            figures.write(args.json, facts, report.rows)
 
 
 if __name__ == "__main__":

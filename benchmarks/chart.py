@@ -1,73 +1,60 @@
-"""Draw the README's chart of speed-ups from the benchmarks' JSON. Needs matplotlib."""
+"""The README's chart of speed-ups."""
 
-import argparse
-import json
 from pathlib import Path
 
-import matplotlib.pyplot as plt
+from benchmarks.figures import Contest, over_fastest
 
-from benchmarks.report import OURS, by_contender
-
-BARS = {  # family: {workload: label}
-    "rays": {
-        "distortion_loss large": "distortion_loss with gradient",
-        "render large": "render with gradient",
-        "march chair": "march",
-        "hash_encode 2**21": "hash_encode with gradient",
-        "ngp training step": "Instant-NGP training step",
-    },
-    "scatter": {
-        "segment_sum uniform width 128 float32": "segment_sum, uniform ids",
-        "segment_sum zipf width 128 bfloat16": "segment_sum, skewed ids, bfloat16",
-    },
-    "sparse": {
-        "sparse map lidar": "kernel map",
-        "sparse conv lidar 64 float16 forward": "sparse conv",
-        "sparse conv lidar 64 float16 with gradients": "sparse conv with gradients",
-        "sparse U-Net step one sweep": "sparse U-Net training step",
-    },
-    "bev": {
-        "voxel_pool with gradient, BEVDepth float32, from cells": "voxel_pool with gradient",
-        "lift_splat with gradients, BEVDepth float32, from cells": "lift_splat with gradients",
-    },
-    "pixels": {
-        "subtract 7680x3840": "packed subtract",
-        "blend 2 of 7680x3840": "multi-band blend",
-    },
+BARS = {  # workload: label
+    "distortion_loss large": "distortion_loss with gradient",
+    "render large": "render with gradients",
+    "march chair": "march",
+    "hash_encode 2**21": "hash_encode with gradient",
+    "mlp 32-64-64-16 2**18 with gradients": "mlp with gradients",
+    "rasterize room_1m with gradients": "splats with gradients",
+    "segment_sum uniform width 128 float32": "segment_sum, uniform ids",
+    "segment_sum zipf width 128 bfloat16": "segment_sum, skewed ids, bfloat16",
+    "sparse map lidar": "kernel map",
+    "sparse conv lidar 64 float16 with gradients": "sparse conv with gradients, 64 channels",
+    "sparse conv lidar 256 float16 with gradients": "the same, 256 channels",
+    "sparse conv deepest 256 float16 with gradients": "the same, on 1,204 voxels",
+    "sparse U-Net step one sweep": "sparse U-Net training step",
+    "voxel_pool with gradient, BEVDepth float32, from cells": "voxel_pool with gradient",
+    "lift_splat with gradients, BEVDepth float32, from cells": "lift_splat with gradients",
+    "deformable attention with gradients": "deformable attention with gradients",
+    "knn, lidar": "knn",
+    "NMS, 4,096": "NMS",
+    "subtract 7680x3840": "packed subtract",
+    "blend 2 of 7680x3840": "multi-band blend",
 }
 
 
-def over_fastest_peer(rows, workload):
-    """The speed-up, and the name of that peer."""
-    peers = [row for row in rows if row["workload"] == workload and row["contender"] != OURS]
-    ours = by_contender(rows, OURS).get(workload)
-    if not (ours and peers):
-        raise SystemExit(f"error: the figures lack {workload!r}, or a peer for it")
-    best = min(peers, key=lambda row: row["micros"])
-    return best["micros"] / ours["micros"], best["contender"]
+def bars(contests: dict[str, Contest]) -> list[tuple[str, float, str]]:
+    """The label, the length and the caption of each bar that has been measured."""
+    found = []
+    for workload, label in BARS.items():
+        if workload in contests:
+            factor, name, bound = over_fastest(contests[workload])
+            stated = " (stated)" * contests[workload][name]["stated"]
+            found.append((label, factor, f"{'≥' * bound}{factor:.2f}x {name}{stated}"))
+    return found
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("json", type=Path)
-    parser.add_argument("picture", type=Path)
-    args = parser.parse_args()
-    results = json.loads(args.json.read_text())
+def draw(contests: dict[str, Contest], path: Path) -> None:
+    import matplotlib.pyplot as plt
 
+    labels, factors, captions = zip(*bars(contests), strict=True)
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 9})
-    figure, axes = plt.subplots(figsize=(7.5, 4.4), layout="constrained")
-    for family, labels in BARS.items():
-        found = [over_fastest_peer(results["rows"], workload) for workload in labels]
-        bars = axes.barh(list(labels.values()), [factor for factor, _ in found], label=family)
-        axes.bar_label(bars, [f"{factor:.1f}x {peer}" for factor, peer in found], padding=4)
+    figure, axes = plt.subplots(figsize=(7.5, 0.8 + 0.24 * len(labels)), layout="constrained")
+    for label, factor, caption in zip(labels, factors, captions, strict=True):
+        plain = "plain JAX" in caption
+        bar = axes.barh(label, factor - 1, left=1, color="darkgray" if plain else "tab:blue")
+        axes.annotate(caption, (1, 0.5), (4, 0), bar[0], "offset points", va="center")
     axes.axvline(1, color="black", linewidth=0.7)
+    axes.set(xscale="log", xlim=(min(factors) / 1.2, 3 * max(factors)))
+    axes.set_xticks(ticks := [0.25, 0.5, 1, 2, 4, 8], [f"{tick:g}x" for tick in ticks])
+    axes.minorticks_off()
     axes.invert_yaxis()
-    axes.margins(x=0.22, y=0.01)
+    axes.margins(y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"Speed-up over the fastest peer, on an {results['device']}")
-    axes.legend(frameon=False, loc="center right")
-    figure.savefig(args.picture, metadata={"Date": None} if args.picture.suffix == ".svg" else None)
-
-
-if __name__ == "__main__":
-    main()
+    axes.set_xlabel("Speed-up over the fastest alternative: a library (blue) or plain JAX (grey)")
+    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.timing import Jax, Timing, Torch
+from benchmarks.timing import Jax, Timing, Torch, speedup
 
 OURS = "jax_ext"
 
@@ -23,9 +23,7 @@ class Report:
     _waiting: list[tuple] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
-        on_gpu = jax.default_backend() == "gpu"
-        self.implementation = "cuda" if on_gpu else None
-        block = jnp.ones(1 << (28 if on_gpu else 22), jnp.float32)
+        block = jnp.ones(1 << (28 if jax.default_backend() == "gpu" else 22), jnp.float32)
         self.bytes_per_micro = 2 * block.nbytes / Jax(lambda x: x + 1, block).measure().micros
 
     def wants(self, *workloads: str) -> bool:
@@ -55,12 +53,13 @@ class Report:
             print(f"{workload:44} {name:22} not run: {error}", flush=True)
             return
         timing = min(timings, key=lambda timing: timing.micros)
-        row = dict(workload=workload, contender=name, floor_micros=floor)
-        self.rows.append(row | dataclasses.asdict(timing))
-        own = by_contender(self.rows, OURS).get(workload, {}).get("micros")
+        figures = dataclasses.asdict(timing) | dict(floor_micros=floor if name == OURS else None)
+        figures = {key: round(value, 1) for key, value in figures.items() if value}
+        self.rows.append(dict(workload=workload, contender=name) | figures)
+        own = by_contender(self.rows, OURS).get(workload)
         print(f"{workload:44} {name:22} {_describe(timing, own, floor)}", flush=True)
         if self.kernels and name == OURS and isinstance(forms, Jax):
-            for kernel, micros in forms.kernels().items():
+            for kernel, micros in forms.kernels.items():
                 short = re.sub(r"void |jax_ext::|\(anonymous namespace\)::", "", kernel)
                 print(f"    {micros:9.1f} us  {short[:100]}", flush=True)
 
@@ -69,14 +68,17 @@ def by_contender(rows: list[dict[str, Any]], name: str) -> dict[str, dict[str, A
     return {row["workload"]: row for row in rows if row["contender"] == name}
 
 
-def _describe(timing: Timing, ours: float | None, floor: float) -> str:
-    parts = [f"{timing.micros:10.1f} us"]
-    if ours:
-        parts.append(f"{timing.micros / ours:7.2f}x")
+def timing_of(row: dict[str, Any]) -> Timing:
+    return Timing(*(row.get(field.name) for field in dataclasses.fields(Timing)))
+
+
+def _describe(timing: Timing, ours: dict[str, Any] | None, floor: float) -> str:
+    clocks = dict(GPU=timing.gpu_micros, wall=timing.wall_micros)
+    parts = [f"{clock} {micros:9.1f} us" for clock, micros in clocks.items() if micros]
+    if ours and (factor := speedup(timing_of(ours), timing)):
+        parts.append(f"{factor:7.2f}x")
     if floor:
         parts.append(f"{floor / timing.micros:4.0%} of floor speed")
     if timing.temporary_bytes is not None:
         parts.append(f"temp {timing.temporary_bytes / 2**20:.1f} MiB")
-    if timing.wall_micros is not None:
-        parts.append(f"wall {timing.wall_micros:.0f} us")
     return "  ".join(parts)

@@ -2,16 +2,15 @@
 
 import dataclasses
 import functools
-import tempfile
+import itertools
 import time
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-Event = tuple[float, float, str]  # start and end in microseconds, and the kernel's name
+from benchmarks.timing import Event, busy_micros, gpu_events
 
 LONG_MICROS = 20_000  # beside which the host's time is nothing, so the profiler is not needed
 _RUN_MICROS, _MOST_CALLS, _PROFILED_CALLS = 2000, 20, 3
@@ -43,19 +42,6 @@ class Program:
         self.wall = self.gpu = micros
 
 
-def gpu_events(work: Callable[[], Any]) -> list[Event]:
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = options.host_tracer_level = 0
-    options.enable_hlo_proto = False  # or it would copy out every live program
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            work()
-        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-        planes = [plane for plane in profile.planes if plane.name.startswith("/device:GPU")]
-        lines = [line for plane in planes for line in plane.lines if line.name.startswith("Stream")]
-        return sorted((e.start_ns / 1e3, e.end_ns / 1e3, e.name) for x in lines for e in x.events)
-
-
 @functools.cache
 def _marker() -> tuple[Callable[[], Any], frozenset[str]]:
     """A call that stands out among the events, since nothing else takes cube roots; its kernels."""
@@ -67,19 +53,12 @@ def _marker() -> tuple[Callable[[], Any], frozenset[str]]:
 
 def busy_between(events: Sequence[Event], markers: Collection[str]) -> list[float]:
     """The time that the GPU is busy from each marker to the next. Kernels may overlap."""
-    spans, reached = [0.0], 0.0
-    for start, end, name in events:
-        if name in markers:
-            spans.append(0.0)
-        else:
-            spans[-1] += max(0, end - max(start, reached))
-            reached = max(reached, end)
-    return spans[1:-1]
+    marks = [place for place, (_, _, name) in enumerate(events) if name in markers]
+    return [busy_micros(events[first + 1 : last]) for first, last in itertools.pairwise(marks)]
 
 
-Job = tuple[
-    Callable[[], Sequence[Any]], Sequence[Program]
-]  # what makes the arguments; their takers
+# What makes the arguments, and the programs that take them.
+Job = tuple[Callable[[], Sequence[Any]], Sequence[Program]]
 
 
 def time_on_gpu(jobs: Sequence[Job]) -> None:
@@ -109,4 +88,4 @@ def time_on_gpu(jobs: Sequence[Job]) -> None:
             events = gpu_events(functools.partial(program.run, args, _PROFILED_CALLS))
             if not events:
                 raise RuntimeError("the profiler saw nothing on the GPU; is CUPTI installed?")
-            program.gpu = busy_between([(0, 0, ""), *events, (0, 0, "")], {""})[0] / _PROFILED_CALLS
+            program.gpu = busy_micros(events) / _PROFILED_CALLS

@@ -1,18 +1,19 @@
 """How one contender is timed."""
 
-import collections
 import contextlib
 import dataclasses
 import fcntl
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+
+Event = tuple[float, float, str]  # start and end in microseconds, and the kernel's name
 
 # A call this short may be bound by the host, whose speed wanders. Its best of three tries counts.
 HOST_BOUND_MICROS = 200
@@ -20,9 +21,25 @@ HOST_BOUND_MICROS = 200
 
 @dataclasses.dataclass
 class Timing:
-    micros: float
+    """The time of one call by each clock that can see it."""
+
+    wall_micros: float | None = None
+    gpu_micros: float | None = None  # the time that the GPU is busy, by a profiler
     temporary_bytes: int | None = None
-    wall_micros: float | None = None  # where `micros` counts kernels alone
+
+    @property
+    def micros(self) -> float:
+        return self.gpu_micros or self.wall_micros
+
+
+def speedup(ours: Timing, other: Timing) -> float | None:
+    """By the same clock, and by GPU time if both have one.
+
+    Our wall time may also be set against their GPU time, since that can only understate the result.
+    """
+    if other.gpu_micros:
+        return other.gpu_micros / ours.micros
+    return ours.wall_micros and other.wall_micros / ours.wall_micros
 
 
 @contextlib.contextmanager
@@ -50,60 +67,63 @@ def wall_micros(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
         return 1e6 * (once if once > 0.2 else float(np.median([seconds(calls) for _ in range(5)])))
 
 
+def gpu_events(work: Callable[[], Any]) -> list[Event]:
+    """All that the GPU does during `work`, by JAX's profiler."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = options.host_tracer_level = 0
+    options.enable_hlo_proto = False  # or it would copy out every live program
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            work()
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+        planes = [plane for plane in profile.planes if plane.name.startswith("/device:GPU")]
+        lines = [line for plane in planes for line in plane.lines if line.name.startswith("Stream")]
+        return sorted((e.start_ns / 1e3, e.end_ns / 1e3, e.name) for x in lines for e in x.events)
+
+
+def busy_micros(events: Iterable[Event]) -> float:
+    """The time that sorted events cover. Kernels may overlap."""
+    busy = reached = 0.0
+    for start, end, _ in events:
+        busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
+    return busy
+
+
 class Jax:
-    """A jitted function, by wall time. `iterations` divides that of a function that loops."""
+    """A jitted function. `iterations` divides the times of a function that loops."""
 
     def __init__(self, fn: Callable, *args: Any, iterations: int = 1, **compiler_options: Any):
         self.fn, self.args, self.iterations, self.options = fn, args, iterations, compiler_options
+        self.kernels: dict[str, float] = {}  # after `measure`, the microseconds in each
 
     def measure(self) -> Timing:
-        self.args = jax.device_put(self.args)
-        self.compiled = jax.jit(self.fn).lower(*self.args).compile(self.options or None)
-        timed = lambda: wall_micros(lambda: self.compiled(*self.args), jax.block_until_ready)
-        micros = timed()
-        if micros < HOST_BOUND_MICROS:
-            micros = min(micros, timed(), timed())
-        return Timing(micros / self.iterations, self.compiled.memory_analysis().temp_size_in_bytes)
+        args = jax.device_put(self.args)
+        compiled = jax.jit(self.fn).lower(*args).compile(self.options or None)
+        timed = lambda: wall_micros(lambda: compiled(*args), jax.block_until_ready)
+        wall = timed()
+        if wall < HOST_BOUND_MICROS:
+            wall = min(wall, timed(), timed())
+        timing = Timing(wall / self.iterations, None, compiled.memory_analysis().temp_size_in_bytes)
+        if jax.default_backend() == "gpu":
+            calls = int(np.clip(1e5 / wall, 1, 10))
 
-    def events(self, calls: int) -> list[tuple[float, float, str]]:
-        """After `measure`: the start, end and name of all that the GPU does, by the profiler."""
-        options = jax.profiler.ProfileOptions()
-        options.python_tracer_level = options.host_tracer_level = 0
-        with gpu_to_ourselves(), tempfile.TemporaryDirectory() as folder:
-            with jax.profiler.trace(folder, profiler_options=options):
+            def work() -> None:
                 for _ in range(calls):
-                    jax.block_until_ready(self.compiled(*self.args))
-            file = next(Path(folder).rglob("*.xplane.pb"))
-            return sorted(
-                (event.start_ns / 1e3, (event.start_ns + event.duration_ns) / 1e3, event.name)
-                for plane in jax.profiler.ProfileData.from_file(str(file)).planes
-                for line in (plane.lines if plane.name.startswith("/device:GPU") else ())
-                for event in (line.events if line.name.startswith("Stream") else ())
-            )
+                    jax.block_until_ready(compiled(*args))
 
-    def kernels(self, calls: int = 5) -> dict[str, float]:
-        """Microseconds in each GPU kernel."""
-        totals: dict[str, float] = collections.defaultdict(float)
-        for start, end, name in self.events(calls):
-            totals[name] += (end - start) / calls / self.iterations
-        return totals
-
-
-class JaxOnGpu(Jax):
-    """A jitted function, by the time that the GPU is busy. Without one, by wall time."""
-
-    def measure(self, calls: int = 10) -> Timing:
-        wall = super().measure()
-        if jax.default_backend() != "gpu":
-            return wall
-        busy = reached = 0.0
-        for start, end, _ in self.events(calls):  # kernels may overlap
-            busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
-        return Timing(busy / calls / self.iterations, wall.temporary_bytes, wall.micros)
+            with gpu_to_ourselves():
+                events = gpu_events(work)
+            if not events:
+                raise RuntimeError("the profiler saw nothing on the GPU; is CUPTI installed?")
+            steps = calls * self.iterations
+            timing.gpu_micros = busy_micros(events) / steps
+            for start, end, name in events:
+                self.kernels[name] = self.kernels.get(name, 0) + (end - start) / steps
+        return timing
 
 
 class Torch:
-    """A PyTorch peer, by the time in its kernels alone, which leaves out Python's overhead.
+    """A PyTorch peer. Its GPU time comes from PyTorch's profiler.
 
     `prepare` imports the peer, moves its inputs and returns the function to time.
     """
@@ -125,7 +145,7 @@ class Torch:
         busy = sum(event.self_device_time_total for event in profile.key_averages())
         del call
         torch.cuda.empty_cache()
-        return Timing(busy / self.calls, wall_micros=wall)
+        return Timing(wall, busy / self.calls)
 
 
 class Host:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.data import DATA
-from benchmarks.timing import JaxOnGpu, with_grad
+from benchmarks.timing import Jax, with_grad
 from jax_ext import bev
 
 LEVELS = ((116, 200), (58, 100), (29, 50), (15, 25))
@@ -84,7 +84,6 @@ def run(report, queries=10_000):
         given = jax.device_put(inputs(dict(sweep), queries))
 
     def ours(value, locations, weights, **options):
-        options["implementation"] = report.implementation
         return bev.deformable_attention(value, LEVELS, locations, weights, **options)
 
     for (direction, case), name in names.items():
@@ -92,11 +91,11 @@ def run(report, queries=10_000):
             continue
         (change, options, with_plain), wrap = CASES[case], PASSES[direction]
         arrays = change(*given)
-        forms = [JaxOnGpu(wrap(partial(plain, split=split)), *arrays) for split in (False, True)]
+        forms = [Jax(wrap(partial(plain, split=split)), *arrays) for split in (False, True)]
         moved = sum(x.nbytes for x in arrays) + arrays[2].nbytes // len(LEVELS) // POINTS * CHANNELS
         report.compare(
             name,
-            JaxOnGpu(wrap(partial(ours, **options)), *arrays),
+            Jax(wrap(partial(ours, **options)), *arrays),
             {"plain JAX": forms} if with_plain else {},
             moved * (1 if direction == "forward" else 3),
         )

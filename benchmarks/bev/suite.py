@@ -20,9 +20,8 @@ OPS = POOL, FORWARD, BOTH = (
 SOURCES = FROM_CELLS, PLANNED = "from cells", "with a plan"
 
 
-def our_ops(report, grid):
-    options = dict(grid=grid, implementation=report.implementation)
-    pool, splat = partial(bev.voxel_pool, **options), partial(bev.lift_splat, **options)
+def our_ops(grid):
+    pool, splat = partial(bev.voxel_pool, grid=grid), partial(bev.lift_splat, grid=grid)
     return {POOL: with_grad(pool, 1), FORWARD: splat, BOTH: with_grad(splat, 2)}
 
 
@@ -51,7 +50,7 @@ def compare(report, case, depth, context, cells, grid, *, peers=True, suffix="")
             continue
         floats = [jax.jit(plain.lift)(depth, context)] if op == POOL else [depth, context]
         where = bev.plan(cells, grid) if source == PLANNED else cells
-        ours = Jax(our_ops(report, grid)[op], *floats, where)
+        ours = Jax(our_ops(grid)[op], *floats, where)
         forms = {"plain JAX": [Jax(form, *floats, cells) for form in plain_forms(grid)[op]]}
         others = forms if peers and source == FROM_CELLS else {}
         report.compare(name, ours, others, floor_bytes(op, floats, cells, grid))

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.boxes import plain_jax
 from benchmarks.data import DATA
-from benchmarks.timing import JaxOnGpu, with_grad
+from benchmarks.timing import Jax, with_grad
 from jax_ext import boxes
 
 THRESHOLD = 0.1
@@ -29,10 +29,9 @@ def run(report, count=4096):
         labels, points = sweep["boxes"], sweep["xyz"]
 
     def compare(name, op, *arrays, wrap=lambda fn: fn, peers=True, floor=0, **options):
-        timed = lambda fn: JaxOnGpu(wrap(partial(fn, **options)), *arrays)
-        ours = partial(getattr(boxes, op), implementation=report.implementation)
+        timed = lambda fn: Jax(wrap(partial(fn, **options)), *arrays)
         others = {"plain JAX": timed(getattr(plain_jax, op))} if peers else {}
-        report.compare(name, timed(ours), others, floor)
+        report.compare(name, timed(getattr(boxes, op)), others, floor)
 
     (few, scores), (many, more_scores) = proposals(labels, count), proposals(labels, 10 * count)
     pile, _ = proposals(labels[:1], count)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from benchmarks.fields.plain_jax import HASH_FORMS, mlp
-from benchmarks.timing import Jax, JaxOnGpu, with_grad
+from benchmarks.timing import Jax, with_grad
 from jax_ext import fields
 
 RESOLUTIONS = tuple(round(16 * 128 ** (level / 15)) for level in range(16))  # the paper's
@@ -47,7 +47,7 @@ def networks(report):
         weights = [np.float16(rng.normal(size=(a, b)) / np.sqrt(a)) for a, b in pairs]
         x = jax.random.normal(jax.random.key(0), (rows, widths[0]), "float16")
         for suffix, wrap, passes in [("", lambda f: f, 1), (" with gradients", both, 2)]:
-            own, plain = (JaxOnGpu(wrap(form), weights, x) for form in (fields.mlp, mlp))
+            own, plain = (Jax(wrap(form), weights, x) for form in (fields.mlp, mlp))
             floor = 2 * rows * (passes * widths[0] + widths[-1])
             report.compare(name + suffix, own, {"plain JAX": plain}, floor)
 
@@ -79,7 +79,6 @@ def hash_grid(report):
                 table.astype(dtype),
                 points,
                 **options,
-                implementation=report.implementation,
             )
             forms = [timed(form, table, points) for form in HASH_FORMS]
             floor = 2 * count * 4 * (3 + 2 * shape[0]) + 2 * table.size * np.dtype(dtype).itemsize

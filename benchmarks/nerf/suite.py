@@ -54,7 +54,7 @@ def _trained(name):
 
 def trained(report, name):
     """A briefly trained scene, or None."""
-    if (DATA / name).exists() and report.implementation == "cuda":
+    if (DATA / name).exists() and jax.default_backend() == "gpu":
         return _trained(name)
     print(f"the workloads on the {name} need a GPU, and that scene in JAX_EXT_DATA")
     return None

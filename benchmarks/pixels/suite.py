@@ -8,7 +8,7 @@ from jax import Array
 
 from benchmarks.pixels import opencv, plain_jax
 from benchmarks.report import Report
-from benchmarks.timing import Host, Jax, JaxOnGpu, with_grad
+from benchmarks.timing import Host, Jax, with_grad
 from jax_ext import pixels
 
 HEIGHT, WIDTH = 3840, 7680
@@ -38,7 +38,7 @@ def subtract(report: Report, name: str, height: int, with_peers: bool) -> None:
     op = functools.partial(pixels.subtract, formats=("rgba", "rgba", "rgba"), clamp=False)
     fallback = Jax(functools.partial(op, implementation="jnp"), a, b)
     peers = {"plain JAX": [Jax(plain_jax.subtract, a, b), fallback]} if with_peers else {}
-    ours = Jax(functools.partial(op, implementation=report.implementation), a, b)
+    ours = Jax(op, a, b)
     report.compare(name, ours, peers, 3 * a.nbytes)
 
 
@@ -46,20 +46,18 @@ def add(report: Report, name: str) -> None:
     a, b = noise(2)
     op = functools.partial(pixels.add, formats=("rgb210", "rgba", "rgba"))
     ours, fallback = (
-        Jax(functools.partial(op, implementation=path), a, b)
-        for path in (report.implementation, "jnp")
+        Jax(functools.partial(op, implementation=path), a, b) for path in (None, "jnp")
     )
     report.compare(name, ours, {"plain JAX": fallback}, 3 * a.nbytes)
 
 
 def pyramid(report: Report, name: str, height: int, with_peers: bool, collapse: bool) -> None:
     image = noise(1, height)[0]
-    path = dict(implementation=report.implementation)
-    split = functools.partial(pixels.laplacian_pyramid, levels=5, **path)
+    split = functools.partial(pixels.laplacian_pyramid, levels=5)
     levels = split(image)
     if collapse:
         ours, plain = (
-            Jax(functools.partial(pixels.collapse, **path), levels),
+            Jax(pixels.collapse, levels),
             Jax(plain_jax.collapse, levels),
         )
     else:
@@ -73,7 +71,7 @@ def blend(
 ) -> None:
     images = noise(*shape)
     images, masks = rig(images) if ring else (images, alphas(images))
-    op = functools.partial(pixels.blend, wrap=ring, implementation=report.implementation)
+    op = functools.partial(pixels.blend, wrap=ring)
     peers = {
         "plain JAX": Jax(plain_jax.blend, images, masks),
         "OpenCV": Host(lambda: opencv.prepare_blend(images, masks)),
@@ -85,10 +83,9 @@ def blend(
 def blend_float(report: Report, name: str, gradients: bool) -> None:
     packed = noise(2, HEIGHT // 2, WIDTH // 2)
     images, masks = pixels.unpack(packed, "rgba") / 255, alphas(packed) / 255
-    op = functools.partial(pixels.blend, implementation=report.implementation)
     ours, plain = (
         Jax(with_grad(fn, 2) if gradients else fn, images, masks)
-        for fn in (op, plain_jax.blend_float)
+        for fn in (pixels.blend, plain_jax.blend_float)
     )
     floor = (1 + gradients) * (images.nbytes + masks.nbytes) + images.nbytes // 2
     report.compare(name, ours, {"plain JAX": plain}, floor)
@@ -97,13 +94,11 @@ def blend_float(report: Report, name: str, gradients: bool) -> None:
 def ssim(report: Report, name: str) -> None:
     """Splatting's loss, 0.8 L1 + 0.2 (1 - SSIM), with each side in its own best layout."""
     a, b = jax.random.uniform(jax.random.key(0), (2, 1080, 1920, 3))
-    score = functools.partial(pixels.ssim, padding="same", implementation=report.implementation)
+    score = functools.partial(pixels.ssim, padding="same")
     loss = lambda a, b: 0.8 * jnp.abs(a - b).mean() + 0.2 * (1 - score(a, b))
     planes = [x.transpose(2, 0, 1) for x in (a, b)]
-    plain = JaxOnGpu(jax.value_and_grad(plain_jax.ssim_loss), *planes)
-    report.compare(
-        name, JaxOnGpu(jax.value_and_grad(loss), a, b), {"plain JAX": plain}, 3 * a.nbytes
-    )
+    plain = Jax(jax.value_and_grad(plain_jax.ssim_loss), *planes)
+    report.compare(name, Jax(jax.value_and_grad(loss), a, b), {"plain JAX": plain}, 3 * a.nbytes)
 
 
 def run(report: Report) -> None:

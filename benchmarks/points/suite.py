@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.data import DATA
 from benchmarks.points import plain_jax as plain
 from benchmarks.points.workloads import FILES, RADIUS, SAMPLES, K, awkward, clouds, ten_times
-from benchmarks.timing import JaxOnGpu, Torch
+from benchmarks.timing import Jax, Torch
 from jax_ext import points
 
 PICKS, MANY_PICKS = 4096, 16384
@@ -36,9 +36,9 @@ def pytorch3d(name, *arrays, **options):
 
 def compare(report, name, op, *arrays, plain_form=None, peers=None):
     """With a plain form, our own fallback is timed too."""
-    timed = lambda path: JaxOnGpu(partial(op, implementation=path), *arrays)
-    others = plain_form and {"plain JAX": JaxOnGpu(plain_form, *arrays), "fallback": timed("jnp")}
-    report.compare(name, timed(report.implementation), (others or {}) | (peers or {}))
+    timed = lambda path: Jax(partial(op, implementation=path), *arrays)
+    others = plain_form and {"plain JAX": Jax(plain_form, *arrays), "fallback": timed("jnp")}
+    report.compare(name, timed(None), (others or {}) | (peers or {}))
 
 
 def mapped(op):

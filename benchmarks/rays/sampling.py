@@ -27,11 +27,10 @@ def proposal(report):
         return weights[:, 1:] ** 4 * 5 / bins, edges.cumsum(1) / edges.sum(1, keepdims=True)
 
     def sample(edges, weights):
-        return rays.importance_sample(edges, weights, fine, implementation=report.implementation)
+        return rays.importance_sample(edges, weights, fine)
 
     def loss(proposal_weights, proposal_edges, weights, edges):
-        given = (edges, weights, proposal_edges, proposal_weights)
-        return rays.interlevel_loss(*given, implementation=report.implementation)
+        return rays.interlevel_loss(edges, weights, proposal_edges, proposal_weights)
 
     for suffix, count in [("", 2**16), (" x10", 10 * 2**16)]:
         names = f"importance_sample{suffix}", f"interlevel_loss{suffix}"
@@ -61,7 +60,7 @@ def march(report, views, grid):
         if not report.wants(workload):
             continue
         args = (*jax.jit(lambda views, n=count: views.draw(jax.random.key(0), n))(views)[:2], grid)
-        ours = functools.partial(rays.march, step_size=CONFIG.step_size, implementation="cuda")
+        ours = functools.partial(rays.march, step_size=CONFIG.step_size)
         samples = int(jax.jit(functools.partial(ours, capacity=1))(*args).dropped) + 1
         capacity = -(-samples // 2**16) * 2**16
         print(f"{workload}: {samples} samples, {float(grid.mask.mean()):.1%} of cells occupied")

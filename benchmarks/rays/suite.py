@@ -4,8 +4,9 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from benchmarks.rays import peers, plain_jax, sampling, workloads
+from benchmarks.rays import frames, peers, plain_jax, sampling, workloads
 from benchmarks.timing import Jax, Torch, with_grad
 from jax_ext import rays
 
@@ -17,10 +18,10 @@ OPS = {
 ITERATIONS = 200
 
 
-def ours(op, implementation):
+def ours(op):
     if op == "render":
-        return lambda *args: rays.render(*args, implementation=implementation)[:4]
-    return partial(rays.distortion_loss, implementation=implementation)
+        return lambda *args: rays.render(*args)[:4]
+    return rays.distortion_loss
 
 
 def in_a_loop(step, count):
@@ -46,7 +47,7 @@ def packed(report, case):
     packing = rays.Packing.from_counts(r["counts"])
     for op, (inputs, floor, plain, _) in OPS.items():
         args, count = [r[name] for name in (*inputs, "deltas", "ts")], len(inputs)
-        own = with_grad(ours(op, report.implementation), count)
+        own = with_grad(ours(op), count)
 
         def compare(name, time, extra, args=args, count=count, own=own, plain=plain, floor=floor):
             form = lambda scan: time(
@@ -75,10 +76,24 @@ def dense(report):
     r = jax.device_put(workloads.dense_rays())
     for op, (inputs, floor, _, plain) in OPS.items():
         args, count = [r[name] for name in (*inputs, "deltas", "ts")], len(inputs)
-        own, floor = ours(op, report.implementation), floor * r["ts"].size
+        own, floor = ours(op), floor * r["ts"].size
         peer = {"plain JAX": Jax(with_grad(plain, count), *args)}
         report.compare(f"{op} dense", Jax(with_grad(own, count), *args), peer, floor)
         report.compare(f"{op} dense, vmap", Jax(with_grad(jax.vmap(own), count), *args), {}, floor)
+
+
+def frame(report, spare=5000):
+    """Rays in pixel order. Those on a disc that covers 2% of the frame have 24 samples each."""
+    counts = frames.disc(1080, 1920, 0.02, 24)
+    starts = np.cumsum(counts) - counts
+    ray_ids = np.repeat(np.arange(counts.size + 1), [*counts, spare])
+    sigmas, deltas, ts, *colors = np.random.default_rng(0).random((6, ray_ids.size), np.float32)
+    args = sigmas, np.stack(colors, -1), deltas / 9, ts
+    for suffix, wrap in [("", lambda f: f), (" with gradients", lambda f: with_grad(f, 2))]:
+        own = Jax(wrap(ours("render")), *args, rays.Packing.from_counts(counts))
+        plain = [partial(plain_jax.render, scan) for scan in plain_jax.SCANS]
+        forms = [Jax(wrap(form), *args, starts, ray_ids) for form in plain]
+        report.compare(f"render 1080p frame{suffix}", own, {"plain JAX": forms})
 
 
 def run(report):
@@ -88,4 +103,6 @@ def run(report):
             packed(report, case)
     if report.wants(*named("dense", ", vmap")):
         dense(report)
+    if report.wants("render 1080p frame", "render 1080p frame with gradients"):
+        frame(report)
     sampling.run(report)

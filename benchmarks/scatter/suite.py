@@ -59,12 +59,11 @@ def floor_bytes(data, ids):
     return data.nbytes + ids.nbytes + SEGMENTS * data.shape[1] * data.itemsize
 
 
-def our_sum(report, order, **options):
+def our_sum(order, **options):
     return functools.partial(
         scatter.segment_sum,
         num_segments=SEGMENTS,
         indices_are_sorted=order == "sorted",
-        implementation=report.implementation,
         **options,
     )
 
@@ -84,14 +83,14 @@ def compare_sums(report, order, width):
             forms += [Jax(functools.partial(sum_in_copies, copies=n), x, ids) for n in (4, 32)]
         torch = Torch(functools.partial(index_add, *host, dtype), calls=3)
         peers = {"plain JAX": forms, "index_add": torch}
-        ours = Jax(our_sum(report, order), x, ids)
+        ours = Jax(our_sum(order), x, ids)
         report.compare(f"{name} {dtype}", ours, peers, floor_bytes(x, ids))
     if width == 128:
         floor = floor_bytes(data, ids)
-        ours = Jax(our_sum(report, order, deterministic=True), data, ids)
+        ours = Jax(our_sum(order, deterministic=True), data, ids)
         peers = {"plain JAX": Jax(plain, data, ids, xla_gpu_deterministic_ops=True)}
         report.compare(f"{name} float32 deterministic", ours, peers, floor)
-        ours = Jax(our_sum(report, order), data, scatter.plan(ids, SEGMENTS))
+        ours = Jax(our_sum(order), data, scatter.plan(ids, SEGMENTS))
         report.compare(f"{name} float32 with a plan", ours, {}, floor)
 
 
@@ -100,7 +99,7 @@ def ten_times(report, width):
     if report.wants(name):
         ids = jnp.tile(draw_ids(np.random.default_rng(0), "zipf", row_count(width)), 10)
         data = jax.jit(lambda ids: jnp.sin(ids[:, None] + jnp.arange(width)))(ids)
-        report.compare(name, Jax(our_sum(report, "zipf"), data, ids), {}, floor_bytes(data, ids))
+        report.compare(name, Jax(our_sum("zipf"), data, ids), {}, floor_bytes(data, ids))
 
 
 def run(report):

@@ -1,7 +1,6 @@
 """Kernel maps, single layers and whole U-Nets, on real scans.
 
-JAX_EXT_WGMMA=0 times the kernels of other GPUs on an H100, and JAX_EXT_TRIAL_KERNELS=0 those that
-are not on trial.
+JAX_EXT_WGMMA=0 times the kernels of other GPUs on an H100.
 """
 
 import functools
@@ -14,7 +13,7 @@ from benchmarks.data import DATA
 from benchmarks.report import Report
 from benchmarks.sparse import plain_jax, torch_peers, workloads
 from benchmarks.sparse.torch_peers import PACKAGES
-from benchmarks.timing import Jax, JaxOnGpu, with_grad
+from benchmarks.timing import Jax, with_grad
 from jax_ext import sparse
 
 CHANNELS = (16, 32, 64, 128, 256)
@@ -24,24 +23,22 @@ PASSES = ("forward", "with gradients")
 class Scan:
     """One cloud on the device, `copies` times over, with our ops on it."""
 
-    def __init__(self, cloud: str, implementation: str | None, copies: int = 1):
-        self.cloud, self.implementation, self.copies = cloud, implementation, copies
+    def __init__(self, cloud: str, copies: int = 1):
+        self.cloud, self.copies = cloud, copies
         self.suffix = "" if copies == 1 else f" x{copies}"
         coords, self.shape = workloads.voxels(cloud)
         shifts = np.arange(copies, dtype=np.int32)[:, None, None] * [workloads.BATCH, 0, 0, 0]
         self.coords = (jnp.asarray(coords) + shifts).reshape(-1, 4)
 
     def submanifold_map(self, coords):
-        return sparse.submanifold_map(coords, self.shape, 3, implementation=self.implementation)
+        return sparse.submanifold_map(coords, self.shape, 3)
 
     def strided_map(self, coords, capacity):
-        options = dict(capacity=capacity, implementation=self.implementation)
-        return sparse.conv_map(coords, self.shape, 3, stride=2, padding=1, **options)
+        return sparse.conv_map(coords, self.shape, 3, stride=2, padding=1, capacity=capacity)
 
     def conv(self, features, weight, kernel_map):
         groups = features.shape[1] // weight.shape[-2]
-        options = dict(feature_group_count=groups, implementation=self.implementation)
-        return sparse.conv(features, weight, kernel_map, **options)
+        return sparse.conv(features, weight, kernel_map, feature_group_count=groups)
 
     @functools.cached_property
     def kernel_map(self):
@@ -59,9 +56,9 @@ class Scan:
 def _maps(report: Report, scan: Scan) -> None:
     peers = {}
     if scan.copies == 1:
-        peers["plain JAX"] = JaxOnGpu(lambda c: plain_jax.neighbours(c, scan.shape), scan.coords)
+        peers["plain JAX"] = Jax(lambda c: plain_jax.neighbours(c, scan.shape), scan.coords)
         peers |= {name: torch_peers.MapAlone(p, scan.cloud) for name, p in PACKAGES.items()}
-    ours, floor = JaxOnGpu(scan.submanifold_map, scan.coords), len(scan.coords) * 4 * (4 + 27)
+    ours, floor = Jax(scan.submanifold_map, scan.coords), len(scan.coords) * 4 * (4 + 27)
     report.compare(f"sparse map {scan.cloud}{scan.suffix}", ours, peers, floor)
 
 
@@ -70,7 +67,7 @@ def _layer_peers(scan: Scan, x, weight, gradients: bool) -> dict:
     if channels <= 160 or scan.cloud in workloads.COARSE:  # its patches take 11 GiB at 256
         matrices = weight.reshape(27, channels, channels)
         fn, rest = (plain_jax.conv_and_grads, [-x]) if gradients else (plain_jax.conv, [])
-        peers["plain JAX"] = JaxOnGpu(fn, x, matrices, *rest, scan.plain_table)
+        peers["plain JAX"] = Jax(fn, x, matrices, *rest, scan.plain_table)
     for name, package in PACKAGES.items():
         peers[name] = torch_peers.layer(package, scan.cloud, channels, gradients=gradients)
     return peers
@@ -82,9 +79,7 @@ def _layers(report: Report, scan: Scan, channels: int, dtype: str = "float16") -
         if not report.wants(name):
             continue
         x, weight = scan.operands(channels, dtype)
-        ours = JaxOnGpu(
-            with_grad(scan.conv, 2) if gradients else scan.conv, x, weight, scan.kernel_map
-        )
+        ours = Jax(with_grad(scan.conv, 2) if gradients else scan.conv, x, weight, scan.kernel_map)
         compared = scan.copies == 1 and dtype == "float16"
         peers = _layer_peers(scan, x, weight, bool(gradients)) if compared else {}
         report.compare(name, ours, peers, x.nbytes * (5 if gradients else 2))
@@ -108,9 +103,9 @@ def _grouped_layers(report: Report, scan: Scan, groups: int, channels: int = 64)
                 plain = weight.reshape(27, channels)
                 forms = plain_jax.depthwise, plain_jax.depthwise_and_grads
             rest = [-x] * gradients
-            peers["plain JAX"] = JaxOnGpu(forms[gradients], x, plain, *rest, scan.plain_table)
+            peers["plain JAX"] = Jax(forms[gradients], x, plain, *rest, scan.plain_table)
         conv = with_grad(scan.conv, 2) if gradients else scan.conv
-        ours = JaxOnGpu(conv, x, weight, scan.kernel_map)
+        ours = Jax(conv, x, weight, scan.kernel_map)
         report.compare(name, ours, peers, x.nbytes * (5 if gradients else 2))
 
 
@@ -120,34 +115,34 @@ def _tensor_ops(report: Report, scan: Scan, channels: int = 32) -> None:
     names = [f"sparse {name} {scan.cloud}{scan.suffix}" for name in names]
     if not any(map(report.wants, names)):
         return
-    path, rows = dict(implementation=scan.implementation), len(scan.coords)
+    rows = len(scan.coords)
     shape, coords = (*scan.shape[:2], scan.shape[2] + 1), scan.coords
     features, moved = scan.operands(channels)[0], coords.at[:, 3].add(1)
-    x, y = (sparse.SparseTensor(features, cells, shape, **path) for cells in (coords, moved))
+    x, y = (sparse.SparseTensor(features, cells, shape) for cells in (coords, moved))
     positions = coords + jax.random.uniform(jax.random.key(2), coords.shape).at[:, 0].set(0)
     keep, arrays = features[:, 0] > 0, lambda x: (x.features, x.coords)
-    sample = lambda f, positions, x: sparse.interpolate(x.map(lambda _: f), positions, **path)
+    sample = lambda f, positions, x: sparse.interpolate(x.map(lambda _: f), positions)
     plain_sample = functools.partial(plain_jax.interpolate, shape=shape)
     contests = [
         (
-            JaxOnGpu(functools.partial(sparse.lookup, **path), x, moved),
-            JaxOnGpu(functools.partial(plain_jax.lookup, shape=shape), coords, moved),
+            Jax(sparse.lookup, x, moved),
+            Jax(functools.partial(plain_jax.lookup, shape=shape), coords, moved),
         ),
         (
-            JaxOnGpu(functools.partial(sparse.interpolate, **path), x, positions),
-            JaxOnGpu(plain_sample, features, positions, coords),
+            Jax(sparse.interpolate, x, positions),
+            Jax(plain_sample, features, positions, coords),
         ),
         (
-            JaxOnGpu(with_grad(sample, 2), features, positions, x),
-            JaxOnGpu(with_grad(plain_sample, 2), features, positions, coords),
+            Jax(with_grad(sample, 2), features, positions, x),
+            Jax(with_grad(plain_sample, 2), features, positions, coords),
         ),
         (
-            JaxOnGpu(lambda *x: arrays(sparse.prune(*x, capacity=rows, **path)), x, keep),
-            JaxOnGpu(lambda *x: plain_jax.prune(*x, rows), features, coords, keep),
+            Jax(lambda *x: arrays(sparse.prune(*x, capacity=rows)), x, keep),
+            Jax(lambda *x: plain_jax.prune(*x, rows), features, coords, keep),
         ),
         (
-            JaxOnGpu(lambda *x: arrays(sparse.union(*x, capacity=2 * rows, **path)), x, y),
-            JaxOnGpu(lambda *x: plain_jax.union(*x, shape, 2 * rows), *arrays(x), *arrays(y)),
+            Jax(lambda *x: arrays(sparse.union(*x, capacity=2 * rows)), x, y),
+            Jax(lambda *x: plain_jax.union(*x, shape, 2 * rows), *arrays(x), *arrays(y)),
         ),
     ]
     for name, (ours, plain) in zip(names, contests, strict=True):
@@ -158,9 +153,8 @@ def _map_in_4d(report: Report, scan: Scan) -> None:
     """The four scans of each batch as four moments of one, under 81 taps."""
     if report.wants(name := f"sparse 4-D map {scan.cloud}{scan.suffix}"):
         coords = jnp.column_stack([*jnp.divmod(scan.coords[:, 0], 4), scan.coords[:, 1:]])
-        path = dict(implementation=scan.implementation)
-        build = lambda coords: sparse.submanifold_map(coords, (4, *scan.shape), 3, **path)
-        report.compare(name, JaxOnGpu(build, coords), {}, len(coords) * 4 * (5 + 81))
+        build = lambda coords: sparse.submanifold_map(coords, (4, *scan.shape), 3)
+        report.compare(name, Jax(build, coords), {}, len(coords) * 4 * (5 + 81))
 
 
 def _strided_layer(report: Report, scan: Scan, channels: int = 64) -> None:
@@ -209,7 +203,7 @@ def run(report: Report) -> None:
         print(f"sparse: not run, for want of {', '.join(missing)}; set JAX_EXT_DATA")
         return
     for cloud in workloads.CLOUDS:
-        scan = Scan(cloud, report.implementation)
+        scan = Scan(cloud)
         _maps(report, scan)
         for channels in CHANNELS:
             _layers(report, scan, channels)
@@ -218,14 +212,14 @@ def run(report: Report) -> None:
         _strided_layer(report, scan)
     for cloud in workloads.COARSE:
         for channels in (256, 512):
-            _layers(report, Scan(cloud, report.implementation), channels)
-    scan = Scan("lidar", report.implementation)
+            _layers(report, Scan(cloud), channels)
+    scan = Scan("lidar")
     for channels in (65, 72, 96, 160):
         _layers(report, scan, channels)
     _variants(report, scan)
     _training_steps(report)
 
-    scan = Scan("lidar", report.implementation, copies=10)
+    scan = Scan("lidar", copies=10)
     _maps(report, scan)
     _layers(report, scan, 64)
     _variants(report, scan)

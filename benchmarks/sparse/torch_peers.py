@@ -50,4 +50,4 @@ class MapAlone(Torch):
 
     def measure(self) -> Timing:
         both, conv = (form.measure() for form in self.forms)
-        return Timing(both.micros - conv.micros)
+        return Timing(gpu_micros=both.gpu_micros - conv.gpu_micros)

@@ -17,7 +17,7 @@ import optax
 from flax import nnx
 
 from benchmarks.sparse import minkunet, workloads
-from benchmarks.timing import Jax, Timing, wall_micros
+from benchmarks.timing import Jax, Timing, Torch
 from jax_ext.examples.lidar._train import FEATURES, MARGIN
 from jax_ext.examples.lidar._unet import WIDTHS, UNet
 from jax_ext.nnx import plan_capacities
@@ -112,9 +112,7 @@ class Peer:
             return apart.submit(self._measure).result()
 
     def _measure(self) -> Timing:
-        import torch
-
-        return Timing(wall_micros(self._prepare(), lambda _: torch.cuda.synchronize()))
+        return Torch(self._prepare, calls=3).measure()
 
     def _prepare(self) -> Callable:
         import torch

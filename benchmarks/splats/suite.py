@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from benchmarks.splats import peers, workloads
-from benchmarks.timing import JaxOnGpu, Torch, with_grad
+from benchmarks.timing import Jax, Torch, with_grad
 from jax_ext import splats
 
 BOTH = " with gradients"
@@ -43,12 +43,12 @@ def compare(report, name, make, *, spare=1, suffix="", peer=False, **options):
         scene = make()
     except FileNotFoundError as error:
         return print(f"{names[False]:44} not run: {error}")
-    arrays, options = operands(scene), dict(options, implementation=report.implementation)
+    arrays = operands(scene)
     need = int(jax.jit(lambda *x: rasterizer(scene, **options)(*x, capacity=0).dropped)(*arrays))
     draw = rasterizer(scene, capacity=int(1.2 * need) * spare, **options)
     forward = lambda *x: draw(*x)[:2]
     for gradients, workload in names.items():
-        ours = JaxOnGpu(with_grad(forward, 5) if gradients else forward, *arrays)
+        ours = Jax(with_grad(forward, 5) if gradients else forward, *arrays)
         gsplat = Torch(functools.partial(peers.gsplat_step, scene, gradients))
         report.compare(workload, ours, {"gsplat": gsplat} if peer else {})
 
