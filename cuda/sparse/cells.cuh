@@ -1,4 +1,4 @@
-// Finding cells: a hash table, and a filter that rules most absent ones out more cheaply.
+// Looking up cells: a hash table, and a Bloom filter that rules out most absent cells at less cost.
 #pragma once
 
 #include "common/fill.h"
@@ -7,9 +7,10 @@
 
 namespace jax_ext::sparse {
 
-// A set of cells for each sample, by open addressing. A slot holds an id, from which `cell_of`
-// recovers the whole cell, so the size of the grid does not matter. The bits that ids leave over
-// hold more of the hash, which settles nearly every mismatch without that look-up.
+// A hash set of cells for each sample, with open addressing. A slot holds an id, from which
+// `cell_of` recovers the whole cell, so the size of the grid does not matter. The bits of a slot
+// that the id does not need hold a fingerprint of the hash, which rejects nearly every mismatch
+// without reading the cell.
 class CellTable {
  public:
   // For ids below `ids`. There must be more slots than cells, so that every probe ends.
@@ -29,8 +30,9 @@ class CellTable {
     return own;
   }
 
-  // Of the ids given for one cell, the lowest stays. Each other one is returned by exactly one
-  // call, which need not be its own. A call that meets no rival returns -1.
+  // If several ids are inserted for one cell, the lowest stays. Each of the others is returned by
+  // exactly one call, though not always by the call that inserted it. A call that finds no other id
+  // for its cell returns -1.
   template <typename CellOf>
   __device__ int32_t insert(const Cell& cell, int32_t id, CellOf cell_of) const {
     for (Probe probe = start(cell);; advance(probe)) {
@@ -113,9 +115,10 @@ __device__ inline uint32_t hash_of_four(const Cell& cell) {
   return (hash ^ hash >> 15) * 0x2c1b3c6du;
 }
 
-// A `CellTable` of rows that reads less, for kernel maps. A slot holds the cell's number in the
-// grid beside its row, so a match needs no second look, and four cells along x start in one 32-byte
-// sector. Only a cell whose number does not fit is compared with its row's coords.
+// A variant of `CellTable` for kernel maps, which reads less memory. A slot holds the cell's linear
+// index in the grid (its "number") beside its row, so a match needs no second read, and four cells
+// along x start their probes in one 32-byte sector. Only a cell whose number does not fit the slot
+// is compared with its row's coords.
 class NumberedTable {
  public:
   NumberedTable(Call& call, int rows, const Shape& shape)
@@ -192,8 +195,8 @@ class NumberedTable {
     return (entry ^ tag) >> row_bits_ == 0 && (tag < kInexact || cell_of(row_in(entry)) == cell);
   }
 
-  // The hash also turns the four cells within their sector, or a wall would crowd every fourth
-  // slot.
+  // The hash also rotates the four cells within their sector. Otherwise a plane of constant x, such
+  // as a wall, would crowd every fourth slot.
   __device__ uint32_t first_slot(const Cell& cell) const {
     const uint32_t hash = hash_of_four(cell);
     return __umulhi(hash, sectors_) * 4 + (cell.at[2] + (hash >> 7)) % 4;
@@ -262,8 +265,8 @@ struct RowIndex {
   }
 };
 
-// Where to say which rows count: those that are inside the grid and first in their cell.
-struct Census {
+// Optional outputs of indexing. A row is valid if it is inside the grid and the first in its cell.
+struct RowValidity {
   bool* valid = nullptr;
   int32_t* duplicates = nullptr;  // for each sample
 };
@@ -271,6 +274,6 @@ struct Census {
 // Indexes the rows that lie inside `shape`. The next kernel may overlap this. Defined in find.cu.
 template <typename Table = CellTable>
 RowIndex<Table> index_rows(Call& call, const Tensor& coords, const Shape& shape,
-                           Census census = {});
+                           RowValidity validity = {});
 
 }  // namespace jax_ext::sparse

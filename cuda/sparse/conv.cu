@@ -1,8 +1,8 @@
-// The convolution as a gather-GEMM. With the route reversed and the weight transposed, it is also
-// the gradient of the features.
+// The convolution as an implicit GEMM that gathers its rows. With the route reversed and the weight
+// transposed, it also computes the gradient of the features. route.cuh defines the terms.
 //
-// A block owns a run of places and a tile of output channels, and visits only the taps that one of
-// its places uses.
+// A block owns a run of places and a tile of output channels, and visits only the taps that at
+// least one of its places uses.
 #include "sparse/conv_parts.cuh"
 #include "sparse/conv_steps.cuh"
 

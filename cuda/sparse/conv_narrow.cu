@@ -13,10 +13,10 @@ bool try_narrow_conv(Call& call) {
   if (weight.item_bytes() != 2 || inputs <= 32 || outputs <= 32) return false;
   if (!aligned({call.input("features"), call.output("out")})) return false;
 
-  // As many tiles as at full width, since each gathers the rows again.
+  // Use no more tiles than conv.cu would, since each tile gathers the rows again.
   const int64_t tiles = ceil_div(outputs, 128), columns = ceil_div(outputs, 16 * tiles) * 16;
   if (columns % 64 == 0) return false;
-  // Shorter steps meet at more barriers, so they must save an eighth of the products.
+  // Shorter steps need more barriers, so use them only if they save an eighth of the products.
   const int64_t products = ceil_div(inputs, 32) * 32 * columns;
   if (8 * products > 7 * ceil_div(inputs, 64) * 64 * ceil_div(columns, 64) * 64) return false;
 

@@ -1,8 +1,8 @@
 // Split-K over the taps, for a convolution with too few places to fill a GPU.
 //
-// The taps that a run of places uses are dealt out in parts. A block sums each part, and a second
-// kernel adds the parts in order. How the taps are dealt depends on the shapes and the masks alone,
-// so the result is the same on every run.
+// The taps that a run of places uses are divided into parts. One block sums each part, and a second
+// kernel adds the parts in order. The division depends only on the shapes and the masks, so the
+// result has the same bits on every launch. A patch is one output tile of the GEMM.
 #pragma once
 
 #include "sparse/route.cuh"
@@ -23,8 +23,8 @@ struct Split {
   int places, columns;   // of a patch
   unsigned runs, tiles;  // in a sample
   unsigned patches;
-  unsigned parts = 1;  // the most that a run has
-  unsigned quota;      // the most taps in a part
+  unsigned parts = 1;      // the most that a run has
+  unsigned taps_per_part;  // the most taps in a part
 
   // Not split yet.
   Split(const Call& call, int places, int columns)
@@ -33,21 +33,21 @@ struct Split {
         runs(ceil_div(call.input("table").dim(-1), places)),
         tiles(ceil_div(call.output("out").dim(-1), columns)),
         patches(blocks_for(call.batch() * call.rows() * runs * tiles, 1).x),
-        quota(call.input("table").dim(-2)) {}
+        taps_per_part(call.input("table").dim(-2)) {}
 
   // Into at most `wanted` parts, given the steps that a tap takes.
   void divide(int wanted, int steps) {
     constexpr int kLeastSteps = 8;  // in a part; fewer would not repay writing its sums
-    const int taps = quota;
-    quota = std::max(ceil_div(taps, wanted), ceil_div(kLeastSteps, steps));
-    parts = ceil_div(taps, quota);
+    const int taps = taps_per_part;
+    taps_per_part = std::max(ceil_div(taps, wanted), ceil_div(kLeastSteps, steps));
+    parts = ceil_div(taps, taps_per_part);
   }
 
   __device__ Patch patch(unsigned index) const {
     return {index / tiles / runs, index / tiles % runs, index % tiles};
   }
 
-  // Where a part's sums start. That of patch `patches` is the size of them all.
+  // The offset of a part's partial sums. For the patch after the last, it is their total size.
   __host__ __device__ int64_t offset(unsigned patch, unsigned part) const {
     return (int64_t{patch} * parts + part) * places * columns;
   }
@@ -69,7 +69,7 @@ struct Split {
 
   // The first of a part's taps, counted among the `taps` that its run uses.
   __device__ int first_of(unsigned part, unsigned taps) const {
-    return part * quota >= taps ? taps : taps * part / ceil_div(taps, quota);
+    return part * taps_per_part >= taps ? taps : taps * part / ceil_div(taps, taps_per_part);
   }
 };
 

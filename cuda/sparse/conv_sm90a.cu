@@ -1,10 +1,13 @@
 // The convolution on Hopper, with wgmma.
 //
-// The kernel is bound by what it reads from L2, and most of that is weights. So one block fills a
-// multiprocessor, and each tile of weights serves 192 or 256 places. The block stays, and draws
-// jobs from a counter: a patch of the result, or with few places a part of a patch's taps. One
-// warpgroup, the producer, gathers rows and weights into a ring of stages, and goes on to the next
-// job while the two others, the consumers, store the last. They multiply slabs of 64 places.
+// The kernel is bound by its reads from L2, most of which are weights. So one block fills a
+// multiprocessor, and each tile of weights serves 192 or 256 places. The block is persistent, and
+// takes jobs from an atomic counter. A job is one patch of the result, or under split-K one part of
+// a patch's taps (see conv_parts.cuh).
+//
+// The warpgroups are specialised. One, the producer, gathers rows and weights into a circular
+// buffer of stages, and starts on the next job while the two consumers store the last. The
+// consumers multiply slabs: a slab is 64 places, the M of one wgmma instruction.
 #include "sparse/conv_parts.cuh"
 #include "sparse/conv_steps.cuh"
 #include "sparse/wgmma.cuh"
@@ -49,7 +52,8 @@ struct Hopper {
   struct Shared {
     Stage stages[kStages];
     Step steps[kStages];
-    uint16_t fed[kStages][kSlabs][4];  // at the end of a job, each warp's places that had a source
+    uint16_t with_source[kStages][kSlabs]
+                        [4];  // at the end of a job, each warp's places that had a source
     unsigned drawn[2];
   };
 
@@ -156,7 +160,7 @@ class Producer {
       ptx::await_barrier(Tile::kDrawn, wgmma::kThreads);
       job = shared_.drawn[round];
     }
-    // Pushes the last stages through, and leaves no barrier half reached.
+    // Drains the pipeline, so that no barrier is left with only some of its arrivals.
     for (int i = 0; i < Tile::kStages; ++i) {
       begin_step({-1});
       i <= Tile::kLag ? end_step() : void(++staged_);
@@ -164,7 +168,7 @@ class Producer {
   }
 
  private:
-  // Returns the block's next ticket in thread 0, drawn while the last tap is on its way.
+  // Returns the block's next job number in thread 0, fetched while the last tap is being copied.
   __device__ unsigned stage_job(int job) {
     const Split& split = problem_.split;
     const Sizes& sizes = problem_.sizes;
@@ -176,7 +180,7 @@ class Producer {
         sample / sizes.samples_per_weight * problem_.routes.taps * sizes.tiles + tile;
     JobWalk walk(problem_.routes.of_sample(sample), split, run, part);
     unsigned ticket = problem_.jobs;
-    bool fed[2] = {};
+    bool with_source[2] = {};
     Visit visit = walk.next();
     do {
       const Visit next = walk.next();
@@ -184,7 +188,7 @@ class Producer {
         ticket = atomicInc(problem_.tickets, UINT_MAX);
       }
       if (visit.tap < 0) {  // a run with no taps still has its zeros to store
-        if (!problem_.partials) begin_step({job, 0, 0, true}), report_fed(fed), end_step();
+        if (!problem_.partials) begin_step({job, 0, 0, true}), report_fed(with_source), end_step();
         break;
       }
       uint8_t slabs = 0;
@@ -203,8 +207,9 @@ class Producer {
         gather(stage, visit, slabs, features, first);
         weights += Tile::Packing::kStepWeights;
 #pragma unroll
-        for (int i = 0; i < 2; ++i) fed[i] |= in_range(visit.sources[i], problem_.features.count);
-        if (ends_job) report_fed(fed);
+        for (int i = 0; i < 2; ++i)
+          with_source[i] |= in_range(visit.sources[i], problem_.features.count);
+        if (ends_job) report_fed(with_source);
         end_step();
       }
       visit = next;
@@ -230,10 +235,11 @@ class Producer {
     ++staged_;
   }
 
-  __device__ void report_fed(const bool (&fed)[2]) {
-    const uint32_t low = __ballot_sync(kFullMask, fed[0]), high = __ballot_sync(kFullMask, fed[1]);
+  __device__ void report_fed(const bool (&with_source)[2]) {
+    const uint32_t low = __ballot_sync(kFullMask, with_source[0]),
+                   high = __ballot_sync(kFullMask, with_source[1]);
     if (const int slab = lane_id(); slab < Tile::kSlabs) {
-      shared_.fed[staged_ % Tile::kStages][slab][threadIdx.x / kWarpSize] =
+      shared_.with_source[staged_ % Tile::kStages][slab][threadIdx.x / kWarpSize] =
           (slab < 2 ? low : high) >> slab % 2 * kWarpPlaces;
     }
   }
@@ -332,11 +338,12 @@ __device__ __forceinline__ void multiply(Sums& sums, const Slab& slab,
   sums.await();
 }
 
-// Bit 2 i + side of `fed` says whether the lane's place on that side of its i-th slab had a source.
+// Bit 2 i + side of `with_source` says whether the lane's place on that side of its i-th slab had a
+// source.
 template <typename Tile, typename T = typename Tile::T>
 __device__ __forceinline__ void store_job(const typename Tile::Sums (&sums)[Tile::kOwnSlabs],
                                           const Problem<T>& problem, unsigned job, int first_slab,
-                                          int first_column, uint32_t fed) {
+                                          int first_column, uint32_t with_source) {
   const Split& split = problem.split;
   const unsigned patch = job % split.patches;
   const auto [sample, run, tile] = split.patch(patch);
@@ -346,7 +353,7 @@ __device__ __forceinline__ void store_job(const typename Tile::Sums (&sums)[Tile
     float* own = problem.partials + split.offset(patch, job / split.patches) + first_column;
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kOwnSlabs; ++i) {
-      store_place<Tile>(sums[i / 2], i % 2, fed >> i & 1, own + place(i) * Tile::kColumns,
+      store_place<Tile>(sums[i / 2], i % 2, with_source >> i & 1, own + place(i) * Tile::kColumns,
                         Tile::kColumns, true);
     }
     return;
@@ -364,7 +371,7 @@ __device__ __forceinline__ void store_job(const typename Tile::Sums (&sums)[Tile
     const int32_t row = rows[i % 2];
     rows[i % 2] = row_of(i + 2);
     if (!in_range(row, route.rows)) continue;
-    store_place<Tile>(sums[i / 2], i % 2, fed >> i & 1, own + int64_t{row} * channels,
+    store_place<Tile>(sums[i / 2], i % 2, with_source >> i & 1, own + int64_t{row} * channels,
                       channels - first, problem.has_vectors);
   }
 }
@@ -377,7 +384,7 @@ __device__ __forceinline__ void consume(typename Tile::Shared& shared, const Pro
   for (int stage = 0;;) {
     typename Tile::Sums sums[Tile::kOwnSlabs];
     Step step;
-    uint32_t fed = 0;
+    uint32_t with_source = 0;
     do {
       ptx::await_barrier(Tile::kFilled + stage, Tile::kThreads);
       step = shared.steps[stage];
@@ -393,15 +400,17 @@ __device__ __forceinline__ void consume(typename Tile::Shared& shared, const Pro
 #pragma unroll
         for (int i = 0; i < 2 * Tile::kOwnSlabs; ++i) {
           const int row = Tile::Sums::row(i % 2, wgmma::fresh_thread());
-          fed |= (shared.fed[stage][first_slab + i / 2][row / kWarpPlaces] >> row % kWarpPlaces & 1)
-                 << i;
+          with_source |= (shared.with_source[stage][first_slab + i / 2][row / kWarpPlaces] >>
+                              row % kWarpPlaces &
+                          1)
+                         << i;
         }
       }
       ptx::reach_barrier(Tile::kEmptied + stage, Tile::kThreads);
       stage = stage + 1 < Tile::kStages ? stage + 1 : 0;
     } while (!step.ends_job);
-    store_job<Tile>(sums, problem, step.job, first_slab, first_column, fed);
-    // A wide tile's taps take long enough to hide a read from memory.
+    store_job<Tile>(sums, problem, step.job, first_slab, first_column, with_source);
+    // A wide tile needs no prefetch: its taps take long enough to hide a read from memory.
     if constexpr (!Tile::kIsWide) prefetch_job(problem, step.job + 2 * gridDim.x);
   }
 }

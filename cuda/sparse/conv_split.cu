@@ -8,8 +8,8 @@
 namespace jax_ext::sparse {
 namespace {
 
-// A route that shows only some of the taps that a run uses: from the `first`-th, up to the
-// `end`-th.
+// A view of a route that shows only some of the taps that a run uses: those whose rank among them
+// is at least `first` and below `end`.
 struct PartOfRoute : Route {
   int first, end;
 
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   features.data += int64_t{sample} * features.count * features.width;
 
   Sums sums;
-  const uint32_t fed =
+  const uint32_t with_source =
       add_taps<Tile, true>(sums, features, packed, route, run * Tile::kThreads, sizes);
   let_next_kernel_start();
   partials += split.offset(patch, part) + (threadIdx.x - lane_id()) * Sums::kColumns;
@@ -53,7 +53,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     for (int n = 0; n < Sums::kOwn; n += 4) {
       Vec<float, 4> values;  // a place with no source is exactly zero, even under a NaN weight
 #pragma unroll
-      for (int k = 0; k < 4; ++k) values[k] = fed >> place & 1 ? sums.at(r, side, n + k) : 0;
+      for (int k = 0; k < 4; ++k)
+        values[k] = with_source >> place & 1 ? sums.at(r, side, n + k) : 0;
       store_vec(partials + place * Sums::kColumns + Sums::column(lane_id() / 4, n), values);
     }
   }
@@ -74,7 +75,7 @@ __global__ void __launch_bounds__(kAddingThreads)
   const int column = tile * split.columns + own % split.columns;
   const Route route = routes.of_sample(sample);
   const int32_t row = in_range(place, route.rows) ? route.order[place] : -1;
-  const int parts = ceil_div(split.count_taps(route, run), split.quota);
+  const int parts = ceil_div(split.count_taps(route, run), split.taps_per_part);
   wait_for_previous_kernel();
   if (!in_range(row, route.rows) || column >= channels) return;
 

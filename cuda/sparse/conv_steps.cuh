@@ -1,7 +1,7 @@
-// The steps of the convolution: how weights are packed, and how a block walks its taps.
+// The main loop of the convolution: how weights are packed, and how a block walks its taps.
 //
-// In each step a block multiplies some input channels of one tap, while the rows and weights of the
-// next steps are on their way to shared memory.
+// In each step a block multiplies some input channels of one tap, while cp.async copies the rows
+// and weights of the next steps to shared memory. route.cuh defines the terms.
 #pragma once
 
 #include "common/intrinsics.cuh"
@@ -139,7 +139,7 @@ __device__ __forceinline__ uint32_t add_taps(typename Tile::Sums& sums, const Ro
   const int warp = threadIdx.x / kWarpSize;
   TapWalk<Tile::kWarps, Taps> walk(route, first);
   int staged = 0, step_of_tap = 0;
-  uint32_t fed = 0;                  // the warp's places that have had a source
+  uint32_t with_source = 0;          // the warp's places that have had a source
   uint32_t in_flight[kStages] = {};  // those that have one, in each step from the current
   auto stage_step = [&] {
     auto& stage = stages[static_cast<unsigned>(staged++) % kStages];
@@ -151,7 +151,7 @@ __device__ __forceinline__ uint32_t add_taps(typename Tile::Sums& sums, const Ro
     }
     copy_weights<Tile>(stage.weights, packed + uint64_t{packed_step} * Tile::kStepWeights);
     if (++step_of_tap == sizes.steps) step_of_tap = 0, walk.advance();
-    fed |= real;
+    with_source |= real;
     return real;
   };
 
@@ -166,7 +166,7 @@ __device__ __forceinline__ uint32_t add_taps(typename Tile::Sums& sums, const Ro
     auto& stage = stages[static_cast<unsigned>(step) % kStages];
     if (in_flight[0]) sums.add(stage.weights, stage.rows[warp], in_flight[0]);
   }
-  return fed;
+  return with_source;
 }
 
 // A block sums all the taps of one run of places, for one tile of output channels.
@@ -185,10 +185,11 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   features.data += int64_t{sample} * features.count * features.width;
 
   typename Tile::Sums sums;
-  const uint32_t fed = add_taps<Tile, kAligned>(sums, features, packed, route, first, sizes);
+  const uint32_t with_source =
+      add_taps<Tile, kAligned>(sums, features, packed, route, first, sizes);
   sums.template store<kAligned>(out + int64_t{sample} * route.rows * sizes.out_channels,
-                                in_range(row, route.rows) ? row : -1, fed, tile * sums.kColumns,
-                                sizes.out_channels);
+                                in_range(row, route.rows) ? row : -1, with_source,
+                                tile * sums.kColumns, sizes.out_channels);
 }
 
 template <typename Tile>
@@ -221,7 +222,7 @@ void run(Call& call) {
   const int64_t runs = call.batch() * call.rows() * ceil_div(int64_t{route.rows}, Tile::kThreads);
   const Grid grid = {blocks_for(runs * sizes.tiles, 1), Tile::kThreads,
                      Tile::kStages * sizeof(typename Tile::Stage)};
-  // Even a test of alignment within the kernel would make it spill registers.
+  // Alignment is a template argument because a run-time test would make the kernel spill registers.
   launch(features.aligned && aligned({call.output("out")}) ? convolve<Tile, true>
                                                            : convolve<Tile, !kAnyAddress>,
          overlapping(grid), call.stream, features, packed, route, call.output("out").as<T>(),

@@ -1,8 +1,9 @@
 // A warp's part of the convolution: the sums of 32 places by a tile of output channels.
 //
 // Lane (g, q) = (lane / 4, lane % 4) sums places 8 r + 2 q and 8 r + 2 q + 1, for r < 4, over an
-// eighth of the channels. That is where `mma` leaves them, with the weights as its left operand:
-// only its right one takes adjacent registers from a single row.
+// eighth of the channels. That is the accumulator layout of `mma` when the weights are its left
+// operand. The features are the right operand, because only that one takes adjacent registers from
+// a single row.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -15,7 +16,7 @@ using ptx::Words;
 
 constexpr int kChunkVectors = 4;  // a chunk is 64 bytes of each row
 
-// A warp's gathered rows in shared memory, swizzled so that no access meets a bank twice.
+// A warp's gathered rows in shared memory, swizzled to avoid bank conflicts.
 template <int kChunks>
 struct GatheredRows {
   static constexpr int kVectors = kChunks * kChunkVectors;  // of a row
@@ -44,10 +45,11 @@ struct WarpSums {
     return (n / kStored * 8 + g) * kStored + n % kStored;
   }
 
-  // Each lane brings the row of its own place, or -1. Places that are not in `fed` had no source,
-  // and are exactly zero even under a NaN weight.
+  // Each lane brings the row of its own place, or -1. Places that are not in `with_source` had no
+  // source, and are exactly zero even under a NaN weight.
   template <bool kAligned>
-  __device__ void store(T* out, int32_t own_row, uint32_t fed, int first_column, int channels) {
+  __device__ void store(T* out, int32_t own_row, uint32_t with_source, int first_column,
+                        int channels) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int r = i / 2, side = i % 2, place = 8 * r + lane_id() % 4 * 2 + side;
@@ -57,7 +59,8 @@ struct WarpSums {
       for (int n = 0; n < kOwn; n += kStored) {
         Vec<T, kStored> values;
 #pragma unroll
-        for (int k = 0; k < kStored; ++k) values[k] = T(fed >> place & 1 ? at(r, side, n + k) : 0);
+        for (int k = 0; k < kStored; ++k)
+          values[k] = T(with_source >> place & 1 ? at(r, side, n + k) : 0);
         store_clipped<kAligned>(out + int64_t{row} * channels,
                                 first_column + column(lane_id() / 4, n), channels, values);
       }
@@ -78,7 +81,7 @@ struct WarpSums {
   }
 };
 
-// On tensor cores. A dot product does not mind the order of its terms, so a lane takes any 16
+// On tensor cores. The terms of a dot product may be summed in any order, so a lane takes any 16
 // adjacent bytes of a row as its operands for two instructions, and the weights are packed to
 // match.
 template <typename T_, int kColumns_>

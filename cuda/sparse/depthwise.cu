@@ -23,7 +23,7 @@ template <typename T_, int W_, bool kWide>
 struct Channels {
   using T = T_;
   static constexpr int W = W_, N = kWide ? std::max<int>(W, kVectorBytes / sizeof(T)) : W;
-  // Whole words, or a load in flight would hold a register for each 16-bit value.
+  // Stored as 32-bit words. Otherwise each 16-bit value would occupy a register while it loads.
   using Stored = std::conditional_t<kWide, Vec<uint32_t, N * sizeof(T) / 4>, UnalignedVec<T, N>>;
 
   __device__ static Stored load(const T* from) { return *reinterpret_cast<const Stored*>(from); }

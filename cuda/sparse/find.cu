@@ -4,11 +4,11 @@
 namespace jax_ext::sparse {
 namespace {
 
-// A warp waits for its longest probe: keep the table airy.
+// A warp waits for its longest probe sequence, so the load factor is kept low.
 constexpr int kSlotsPerRow = 4;
 
 template <typename Table>
-__global__ void insert_rows(RowIndex<Table> index, Shape shape, Census census) {
+__global__ void insert_rows(RowIndex<Table> index, Shape shape, RowValidity validity) {
   let_next_kernel_start();
   const auto [sample, row] = this_item(index.count);
   if (row >= index.count) return;
@@ -20,9 +20,9 @@ __global__ void insert_rows(RowIndex<Table> index, Shape shape, Census census) {
     index.filter.of_sample(sample).insert(cell);
     rejected =
         index.table.of_sample(sample).insert(cell, row, [&](int32_t id) { return cells[id]; });
-    if (census.valid && rejected >= 0) atomicAdd(census.duplicates + sample, 1);
+    if (validity.valid && rejected >= 0) atomicAdd(validity.duplicates + sample, 1);
   }
-  if (census.valid && rejected >= 0) census.valid[sample * index.count + rejected] = false;
+  if (validity.valid && rejected >= 0) validity.valid[sample * index.count + rejected] = false;
 }
 
 __global__ void find_rows(RowIndex<CellTable> index, const Cell* queries, int count,
@@ -44,7 +44,8 @@ JAX_EXT_HANDLER(sparse_find);
 }  // namespace
 
 template <typename Table>
-RowIndex<Table> index_rows(Call& call, const Tensor& coords, const Shape& shape, Census census) {
+RowIndex<Table> index_rows(Call& call, const Tensor& coords, const Shape& shape,
+                           RowValidity validity) {
   const int count = coords.dim(-2);
   const auto make_table = [&] {
     if constexpr (std::is_same_v<Table, CellTable>) {
@@ -54,18 +55,18 @@ RowIndex<Table> index_rows(Call& call, const Tensor& coords, const Shape& shape,
     }
   };
   const RowIndex<Table> index = {coords.as<Cell>(), count, make_table(), CellFilter(call, count)};
-  const int64_t counted = census.valid ? call.batch() : 0;
+  const int64_t counted = validity.valid ? call.batch() : 0;
   fill_together({index.table.emptying(call),
                  index.filter.emptying(call),
-                 {census.valid, counted * count, true},
-                 {census.duplicates, counted * 4, 0}},
+                 {validity.valid, counted * count, true},
+                 {validity.duplicates, counted * 4, 0}},
                 call.stream);
   launch(insert_rows<Table>, overlapping(item_grid(call.batch(), count)), call.stream, index, shape,
-         census);
+         validity);
   return index;
 }
 
-template RowIndex<CellTable> index_rows(Call&, const Tensor&, const Shape&, Census);
-template RowIndex<NumberedTable> index_rows(Call&, const Tensor&, const Shape&, Census);
+template RowIndex<CellTable> index_rows(Call&, const Tensor&, const Shape&, RowValidity);
+template RowIndex<NumberedTable> index_rows(Call&, const Tensor&, const Shape&, RowValidity);
 
 }  // namespace jax_ext::sparse

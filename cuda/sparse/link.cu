@@ -1,8 +1,9 @@
-// Building the routes of a kernel map, given the cells of its input and its output.
+// Building the neighbour tables (routes) of a kernel map, given the cells of its input and output.
 //
-// A filter first tells each row which taps it may use, and rows are sorted by that, so that those
-// of a group use nearly the same ones. Only these taps are then looked up, in the sorted order.
-// Nothing is scattered: each table is written once, in whole lines.
+// A Bloom filter first tells each row which taps may have a source. The rows are sorted by that bit
+// mask, so that the rows of a group use nearly the same taps. Only those taps are then looked up in
+// the hash table, in the sorted order. So each neighbour table is written once, with coalesced
+// stores.
 #include <cstdlib>
 
 #include "sparse/cells.cuh"
@@ -41,7 +42,7 @@ struct KeyLayout {
     tap_bits = std::min({geometry.taps, 32 - window_bits, 31});
     bits = window_bits + tap_bits;
 
-    // The taps far from the centre are the rare ones, which it pays most to gather together.
+    // The taps far from the centre are the rarest, so grouping their rows saves the most work.
     auto distance = [&](int tap) {
       int sum = 0;
       for (int i = 2; i >= 0; tap /= geometry.axes[i--].kernel) {
@@ -58,9 +59,10 @@ struct KeyLayout {
       bit_of_tap[taps[rank]] = rank * tap_bits / geometry.taps;
     }
 
-    // The sort takes a pass for every 8 bits, and 27 taps just miss three. But the centre of a
-    // submanifold kernel tells no rows apart, and the farthest taps can share bits in pairs without
-    // making groups use more taps. The centre gets a bit past the key's.
+    // The radix sort takes a pass for every 8 bits, so 27 taps would need four. To fit in three,
+    // the key leaves out the centre of a submanifold kernel, which every row uses, and the farthest
+    // taps share bits in pairs, which does not make groups use more taps. The centre's bit lies
+    // beyond the sorted ones.
     constexpr int kShortBits = 24, kMostPairs = 4;
     const int pairs = geometry.taps - 1 + window_bits - kShortBits;
     if (!may_shorten || pairs < 0 || pairs > kMostPairs || 2 * pairs >= geometry.taps) return;
@@ -217,19 +219,20 @@ void link_back(Call& call, const Tensor& coords, const Tensor& out_coords, const
 template <typename Table>
 void link(Call& call) {
   const Geometry reversed(call, true);
-  const Census census = {call.output("valid").as<bool>(), call.output("duplicates").as<int32_t>()};
+  const RowValidity validity = {call.output("valid").as<bool>(),
+                                call.output("duplicates").as<int32_t>()};
   const Tensor coords = call.aligned_input("coords"), out_coords = call.aligned_input("out_coords");
-  const auto inputs = index_rows<Table>(call, coords, reversed.out_shape, census);
+  const auto inputs = index_rows<Table>(call, coords, reversed.out_shape, validity);
   if (out_coords) {
     const int rows = out_coords.dim(-2);
     build_route<Table>(call, {out_coords.as<Cell>(), nullptr, rows, inputs, reversed}, "");
   } else {
     const int centre = reversed.taps / 2;
-    build_route<Table>(call, {inputs.cells, census.valid, inputs.count, inputs, reversed, centre},
+    build_route<Table>(call, {inputs.cells, validity.valid, inputs.count, inputs, reversed, centre},
                        "");
   }
   // Exported programs may ask for both routes in one call.
-  if (call.output("back_table")) link_back<Table>(call, coords, out_coords, census.valid);
+  if (call.output("back_table")) link_back<Table>(call, coords, out_coords, validity.valid);
 }
 
 void sparse_link(Call& call) {

@@ -1,8 +1,9 @@
 // The distinct cells that a convolution reaches, in ascending order, cut to a capacity.
 //
-// A hash table removes repeats first, so that only `capacity` keys are sorted and not every pair
-// of a row and a tap. On an overflow, a radix selection finds the keys that stay; without one, its
-// kernels return at once.
+// A hash table removes repeats first, so that only `capacity` keys are sorted rather than one for
+// every pair of a row and a tap. On an overflow, a radix select finds the lowest `capacity` keys.
+// The host cannot know whether there is one, so those kernels are always launched, and return at
+// once if there is none.
 #include "common/dtypes.cuh"
 #include "sparse/cells.cuh"
 
@@ -37,8 +38,8 @@ struct KeyFormat {
   }
 };
 
-// What is known about one sample's keys. It starts as zeros.
-struct Tally {
+// The state of the radix select for one sample. It starts as zeros.
+struct SelectState {
   Key limit;     // the digits found so far of the last key that fits
   int count;     // of distinct keys
   int below;     // keys whose leading digits are below those of `limit`
@@ -48,14 +49,14 @@ struct Tally {
 };
 
 struct Keys {
-  Key* all;        // [samples, most], in no order
-  int32_t* kept;   // [samples, capacity]: places in `all`; used only on an overflow
-  Tally* tallies;  // [samples]
+  Key* all;                    // [samples, most], in no order
+  int32_t* kept;               // [samples, capacity]: places in `all`; used only on an overflow
+  SelectState* select_states;  // [samples]
   int most, capacity;
 
   // The n-th of the keys that fit; past them, a key that sorts last.
   __device__ Key fitting(int64_t sample, int n) const {
-    const int count = tallies[sample].count;
+    const int count = select_states[sample].count;
     if (n >= count) return ~Key{0};
     return all[sample * most + (count > capacity ? kept[sample * capacity + n] : n)];
   }
@@ -101,7 +102,7 @@ __global__ void collect_keys(const Cell* cells, int rows, Geometry geometry, Cel
     if (own[i] >= 0) ids[at++] = own[i];
   }
   __syncthreads();
-  if (threadIdx.x == 0) start = atomicAdd(&keys.tallies[sample].count, found);
+  if (threadIdx.x == 0) start = atomicAdd(&keys.select_states[sample].count, found);
   __syncthreads();
   for (int i = threadIdx.x; i < found; i += kItemThreads) {
     keys.all[sample * keys.most + start + i] =
@@ -113,45 +114,46 @@ __global__ void collect_keys(const Cell* cells, int rows, Geometry geometry, Cel
 __global__ void select_digit(Keys keys, int shift, int threads) {
   __shared__ int bins[kBins];
   const auto [sample, thread] = this_item(threads);
-  Tally& tally = keys.tallies[sample];
-  const int count = tally.count;
+  SelectState& select_state = keys.select_states[sample];
+  const int count = select_state.count;
   if (count <= keys.capacity) return;
   for (int bin = threadIdx.x; bin < kBins; bin += kItemThreads) bins[bin] = 0;
   __syncthreads();
-  const Key limit = tally.limit;
+  const Key limit = select_state.limit;
   for (int64_t i = thread; i < count; i += threads) {
     const Key difference = (keys.all[sample * keys.most + i] ^ limit) >> shift;
     if (difference < kBins) atomicAdd(bins + static_cast<int>(difference), 1);
   }
   __syncthreads();
   for (int bin = threadIdx.x; bin < kBins; bin += kItemThreads) {
-    if (bins[bin]) atomicAdd(tally.bins + bin, bins[bin]);
+    if (bins[bin]) atomicAdd(select_state.bins + bin, bins[bin]);
   }
   __threadfence();
   __syncthreads();
-  const bool last = threadIdx.x == 0 && atomicAdd(&tally.finished, 1) == threads / kItemThreads - 1;
+  const bool last =
+      threadIdx.x == 0 && atomicAdd(&select_state.finished, 1) == threads / kItemThreads - 1;
   if (!__syncthreads_or(last)) return;
 
   for (int bin = threadIdx.x; bin < kBins; bin += kItemThreads) {
-    bins[bin] = atomicExch(tally.bins + bin, 0);
+    bins[bin] = atomicExch(select_state.bins + bin, 0);
   }
   __syncthreads();
   if (threadIdx.x != 0) return;
-  int digit = 0, below = tally.below;
+  int digit = 0, below = select_state.below;
   while (below + bins[digit] < keys.capacity) below += bins[digit++];
-  tally.limit = limit | static_cast<Key>(digit) << shift;
-  tally.below = below;
-  tally.finished = 0;
+  select_state.limit = limit | static_cast<Key>(digit) << shift;
+  select_state.below = below;
+  select_state.finished = 0;
 }
 
 __global__ void keep_lowest(Keys keys, int threads) {
   const auto [sample, thread] = this_item(threads);
-  Tally& tally = keys.tallies[sample];
-  const int count = tally.count;
+  SelectState& select_state = keys.select_states[sample];
+  const int count = select_state.count;
   if (count <= keys.capacity) return;
   for (int64_t i = thread; i < count; i += threads) {
-    if (keys.all[sample * keys.most + i] <= tally.limit) {
-      keys.kept[sample * keys.capacity + atomicAdd(&tally.kept, 1)] = i;
+    if (keys.all[sample * keys.most + i] <= select_state.limit) {
+      keys.kept[sample * keys.capacity + atomicAdd(&select_state.kept, 1)] = i;
     }
   }
 }
@@ -176,7 +178,7 @@ __global__ void write_cells(Keys keys, KeyFormat format, const int32_t* sorted,
   const auto [sample, row] = this_item(keys.capacity);
   if (row >= keys.capacity) return;
   const int64_t at = sample * keys.capacity + row;
-  const int count = keys.tallies[sample].count;
+  const int count = keys.select_states[sample].count;
   valid[at] = row < count;
   const Cell cell = row < count
                         ? format.decode(keys.fitting(sample, sorted[at] - sample * keys.capacity))
@@ -225,9 +227,10 @@ void sparse_outputs(Call& call) {
   const CellTable table(call, slots, int64_t{rows} * geometry.taps);
   const Keys keys = {call.workspace.take<Key>(samples * most),
                      call.workspace.take<int32_t>(samples * capacity),
-                     call.workspace.take<Tally>(samples), most, capacity};
-  fill_together({table.emptying(call), {keys.tallies, samples * int64_t{sizeof(Tally)}, 0}},
-                call.stream);
+                     call.workspace.take<SelectState>(samples), most, capacity};
+  fill_together(
+      {table.emptying(call), {keys.select_states, samples * int64_t{sizeof(SelectState)}, 0}},
+      call.stream);
 
   launch(insert_outputs, item_grid(samples, rows), call.stream, cells, rows, geometry, table);
   launch(collect_keys, item_grid(samples, ceil_div(int64_t{table.size()}, kSlotsPerThread)),

@@ -1,4 +1,15 @@
-// One direction of a kernel map, as the kernels read it. See Route in jax_ext/sparse/_route.py.
+// The neighbour table of a sparse convolution, as the kernels read it. Route in
+// jax_ext/sparse/_route.py is the same layout in Python.
+//
+// The files of this folder use these terms:
+//   tap     one offset of the convolution's kernel; a 3 x 3 x 3 kernel has 27
+//   route   one direction of a kernel map: a neighbour table, its row order and its tap masks
+//   place   a column of the neighbour table. Output rows are sorted so that rows which use the same
+//           taps are adjacent, and a place is a position in that order.
+//   source  the input row that a place reads through a tap, or -1 if that cell is empty
+//   group   32 consecutive places, which share a bit mask of the taps that any of them uses
+//   run     the consecutive places that one block handles
+//   sample  one element of a vmap batch, which has its own rows and its own route
 #pragma once
 
 #include "common/launch.cuh"
@@ -19,7 +30,7 @@ __device__ inline bool in_range(int index, int count) {
   return static_cast<unsigned>(index) < static_cast<unsigned>(count);
 }
 
-// Which kernels a call may use: see jax_ext/sparse/_strategy.py.
+// Which kernels a call may use; see jax_ext/sparse/_strategy.py.
 inline std::string_view strategy_of(const Call& call) {
   try {
     return call.text("strategy");
@@ -66,7 +77,8 @@ struct Route {
 
 __device__ inline int lowest_bit(uint32_t mask) { return __ffs(mask) - 1; }
 
-// Kernels with a thread per item give each sample of a vmap whole blocks.
+// Kernels with one thread for each item round each sample up to whole blocks, so that a block never
+// spans two samples.
 constexpr int kItemThreads = 256;
 
 inline Grid item_grid(int64_t samples, int64_t items) {

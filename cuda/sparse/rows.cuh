@@ -46,7 +46,7 @@ __global__ void pad_rows(const T* from, T* to, int64_t vectors, int channels) {
   store_vec(to + vector * kPerVector<T>, values);
 }
 
-// Each row is gathered many times over, so one padded copy beats narrow loads.
+// Each row is gathered many times, so one padded copy costs less than narrow loads would.
 template <typename T>
 Rows<T> whole_vector_rows(Call& call, const Tensor& features) {
   const int count = features.dim(-2), channels = features.dim(-1);

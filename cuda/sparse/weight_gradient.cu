@@ -29,9 +29,10 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
   const unsigned tiles = across * ceil_div(sizes.in_channels, kTile);
   const int first_x = blockIdx.x % tiles / across * kTile, first_y = blockIdx.x % across * kTile;
   const int64_t partial = blockIdx.x / tiles, batch = blockIdx.x / tiles / sizes.splits;
-  const Share share = share_of(costs + batch * routes.taps, routes.taps, sizes.splits,
-                               partial - batch * sizes.splits);
-  Queue queue(shared.queue, routes.of_sample(batch * sizes.samples), share, sizes.samples, x.count);
+  const TapSplit tap_split = tap_split_of(costs + batch * routes.taps, routes.taps, sizes.splits,
+                                          partial - batch * sizes.splits);
+  Queue queue(shared.queue, routes.of_sample(batch * sizes.samples), tap_split, sizes.samples,
+              x.count);
 
   const int column = threadIdx.x % kLanes * kPerVector<T>;
   const bool has_x = first_x + column < x.width, has_y = first_y + column < y.width;

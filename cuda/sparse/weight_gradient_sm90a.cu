@@ -60,7 +60,7 @@ __device__ __forceinline__ void store_tile(const Sums& sums, Out* matrix, int fi
   }
 }
 
-// With no `costs`, each tap has one share, which goes straight to the `gradient`.
+// With no `costs`, each tap is a single split, which is written straight to `gradient`.
 template <typename T, int kColumns>
 __global__ void __launch_bounds__(kThreads, Staging<kColumns>::kBlocks)
     sum_shares_on_hopper(Rows<T> x, Rows<T> y, Route routes, const int32_t* costs, float* partials,
@@ -73,10 +73,11 @@ __global__ void __launch_bounds__(kThreads, Staging<kColumns>::kBlocks)
             first_y = blockIdx.x % across * kColumns;
   const int split = blockIdx.x / tiles % sizes.splits;
   const int64_t batch = blockIdx.x / tiles / sizes.splits;
-  const Share share = costs
-                          ? share_of(costs + batch * routes.taps, routes.taps, sizes.splits, split)
-                          : Share{split, 0, 1};
-  Queue queue(shared.queue, routes.of_sample(batch * sizes.samples), share, sizes.samples, x.count);
+  const TapSplit tap_split =
+      costs ? tap_split_of(costs + batch * routes.taps, routes.taps, sizes.splits, split)
+            : TapSplit{split, 0, 1};
+  Queue queue(shared.queue, routes.of_sample(batch * sizes.samples), tap_split, sizes.samples,
+              x.count);
   x.data += batch * sizes.samples * x.count * x.width;
   y.data += batch * sizes.samples * y.count * y.width;
 
@@ -131,12 +132,13 @@ void run(Call& call) {
     launch(sum_shares_on_hopper<T, kColumns>, grid, call.stream, x, y, route, costs, partials,
            gradient.as<T>(), sizes);
   };
-  // A few more shares than taps would not repay two more kernels and the partial sums.
+  // With only a few more splits than taps, the two extra kernels and the partial sums cost too
+  // much.
   if (2 * most_splits<T>(call) <= 3 * route.taps) {
     const int inputs = gradient.dim(-2), outputs = gradient.dim(-1);
     return sum(nullptr, nullptr, {inputs, outputs, static_cast<int>(call.rows()), route.taps});
   }
-  // Taps get whole shares, so with fewer than this some would be far larger than others.
+  // A tap gets a whole number of splits, so with fewer than this the load would be badly balanced.
   sum_in_shares<T>(call, 2 * multiprocessors(), kTileInputs, sum);
 }
 

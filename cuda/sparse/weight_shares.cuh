@@ -1,9 +1,10 @@
-// How the sum that is the weight's gradient is split among blocks.
+// Split-K for the gradient of the weight, whose sum runs over pairs of linked rows. A split, or
+// share, is the work of one block, for one tile of channels. route.cuh defines the other terms.
 //
-// Each tap gets a share of the blocks in proportion to its pairs of rows. A block takes every n-th
-// group of its tap, so that all blocks sweep the rows together and find them in L2. It queues only
-// the pairs that exist, and so multiplies no zeros. Partial sums are added in a fixed order, which
-// makes the result the same on every run.
+// Each tap gets a number of splits in proportion to its pairs of rows. With n splits, a block takes
+// every n-th group of its tap, so that all blocks sweep the rows together and find them in L2. It
+// queues only the pairs that exist, and so multiplies no zeros. Partial sums are added in a fixed
+// order, which gives the same bits on every launch.
 #pragma once
 
 #include "sparse/route.cuh"
@@ -50,11 +51,11 @@ __device__ int first_split(const int32_t* costs, int taps, int splits, int tap) 
   return tap + uint64_t{before} * (splits - taps) / __reduce_add_sync(kFullMask, total);
 }
 
-struct Share {
+struct TapSplit {
   int tap, index, count;  // this block is the index-th of the tap's count
 };
 
-__device__ Share share_of(const int32_t* costs, int taps, int splits, int split) {
+__device__ TapSplit tap_split_of(const int32_t* costs, int taps, int splits, int split) {
   int low = 0, high = taps, first = 0, end = splits;
   while (high - low > 1) {
     const int middle = (low + high) / 2, start = first_split(costs, taps, splits, middle);
@@ -79,13 +80,13 @@ class PairQueue {
     int found[kWarps];
   };
 
-  __device__ PairQueue(Storage& storage, Route route, Share share, int samples, int sources)
+  __device__ PairQueue(Storage& storage, Route route, TapSplit tap_split, int samples, int sources)
       : storage_(storage),
         route_(route),
-        share_(share),
+        tap_split_(tap_split),
         sources_(sources),
         groups_(samples * mask_groups(route.rows)),
-        next_group_(share.index) {
+        next_group_(tap_split.index) {
     read_ahead();
   }
 
@@ -102,13 +103,14 @@ class PairQueue {
     const unsigned per_sample = mask_groups(route_.rows);
 #pragma unroll
     for (int i = 0; i < kReads; ++i) {
-      const unsigned group = next_group_ + (threadIdx.x / kWarpSize * kReads + i) * share_.count;
+      const unsigned group =
+          next_group_ + (threadIdx.x / kWarpSize * kReads + i) * tap_split_.count;
       sample_[i] = per_sample == groups_ ? 0 : group / per_sample;
       const int place = (group - sample_[i] * per_sample) * kGroupRows + lane_id();
       source_[i] = row_[i] = -1;
       if (group < groups_ && place < route_.rows) {
         const Route route = route_.of_sample(sample_[i]);
-        source_[i] = route.sources(share_.tap)[place];
+        source_[i] = route.sources(tap_split_.tap)[place];
         row_[i] = route.order[place];
       }
     }
@@ -139,14 +141,14 @@ class PairQueue {
       }
       at += __popc(real[i]);
     }
-    next_group_ += kWarps * kReads * share_.count;
+    next_group_ += kWarps * kReads * tap_split_.count;
     read_ahead();
     __syncthreads();
   }
 
   Storage& storage_;
   const Route route_;
-  const Share share_;
+  const TapSplit tap_split_;
   const int sources_;
   const unsigned groups_;
   unsigned next_group_, head_ = 0, tail_ = 0;
@@ -187,7 +189,7 @@ int64_t most_splits(const Call& call) {
 }
 
 // Writes the call's gradient. `sum(costs, partials, sizes)` launches the kernel that sums the
-// shares, in tiles of `tile` input channels. There are `wave` shares, if the workspace has room.
+// splits, in tiles of `tile` input channels. There are `wave` splits, if the workspace has room.
 template <typename T, typename Sum>
 void sum_in_shares(Call& call, int64_t wave, int tile, Sum sum) {
   const Tensor gradient = call.output("weight");

@@ -157,7 +157,8 @@ struct Sums {
 };
 
 // Calls `run(Tag<T>{})` if the call's strategy, dtype and GPU allow, and returns whether the call
-// is done. A dry run cannot know the GPU, so there it leaves the other kernels to be measured too.
+// is done. The dry run that sizes the workspace cannot know the GPU, so there it returns false, and
+// the other kernels' workspace is counted too.
 template <typename Run>
 bool run_on_hopper(Call& call, DType dtype, Run run) {
   if (strategy_of(call) != "wgmma" || (dtype != DType::kF16 && dtype != DType::kBF16) ||

@@ -1,4 +1,11 @@
-"""Flax NNX layers, for fields and for sparse networks. Only this part of the library needs Flax."""
+"""Flax NNX layers for neural fields and sparse convolutional networks.
+
+`HashGrid` and `MLP` hold the parameters of the ops in `jax_ext.fields`. The other layers work on a
+`sparse.SparseTensor`. `plan_capacities` chooses their static numbers of rows from example inputs,
+and `overflow` reports the layers for which that number was too small.
+
+This is the only part of the library that needs Flax, so it must be imported by name.
+"""
 
 try:
     from jax_ext.nnx._capacities import overflow, plan_capacities

@@ -16,7 +16,7 @@ from jax_ext import sparse
 from jax_ext._core import _jax, checks
 from jax_ext._core.checks import OnOverflow
 
-_GUESS = -1  # as a capacity, in the first round of planning
+_GUESS = -1  # a capacity that tells a layer to estimate its own, in the first round of planning
 _LEAST_GUESS = 2**14  # rows that cost little to count, and leave a small decoder room to grow
 
 # Layers that ran where their state could not change, so that `overflow` cannot vouch for them.
@@ -39,7 +39,8 @@ def _most_over_axis(size: int, mapped: Any, counts: Array) -> tuple[Array, bool]
 
 
 @jax.jit
-def _raised(needed: Array, dropped: Array, valid: Array, lost: Array) -> tuple[Array, Array]:
+def _update_record(needed: Array, dropped: Array, valid: Array, lost: Array) -> tuple[Array, Array]:
+    """The running maxima `needed` and `dropped`, after a call that dropped `lost` rows."""
     rows = valid.sum(dtype=jnp.int32)
     counts = jnp.stack([rows + jnp.minimum(lost, checks.INT32_MAX - rows), lost])
     counts = _most_over_vmap(jax.lax.stop_gradient(counts))
@@ -60,7 +61,11 @@ class Planned(nnx.Module):
         self.rows_dropped = RowCount(jnp.zeros((), jnp.int32))
 
     def _capacity_for(self, rows: int, fan_out: int = 1, first: bool = False) -> int:
-        """For `rows` inputs that make up to `fan_out` outputs each; `first` if none has strided."""
+        """The capacity for `rows` inputs that each create at most `fan_out` outputs.
+
+        `first` says that no earlier layer has changed the rows, in which case the estimate allows
+        for twice as many outputs as inputs.
+        """
         if self.capacity == _GUESS:
             return min(rows * fan_out, max(rows * (2 if first else 1), _LEAST_GUESS))
         if self.capacity is None and fan_out > 1:
@@ -72,7 +77,9 @@ class Planned(nnx.Module):
         return rows if self.capacity is None else self.capacity
 
     def _record(self, valid: Array, dropped: Array) -> None:
-        needed, dropped = _raised(self.rows_needed[...], self.rows_dropped[...], valid, dropped)
+        needed, dropped = _update_record(
+            self.rows_needed[...], self.rows_dropped[...], valid, dropped
+        )
         try:
             self.rows_needed[...], self.rows_dropped[...] = needed, dropped
         except errors.TraceContextError:  # a transformed function has closed over the model
@@ -138,29 +145,33 @@ def _count(model: nnx.Module, samples: list[tuple[Any, ...]]) -> dict[str, np.nd
 def plan_capacities(
     model: nnx.Module, samples: Iterable[Any], *, margin: float = 1.25
 ) -> dict[str, int]:
-    """Set the `capacity` of each layer, in place, to the most rows that a sample needs and more.
+    """Sets the `capacity` of each layer of a model, in place, from example inputs.
 
-    It clears the record that `overflow` reads, and changes nothing else: not the batch norms'
-    averages, nor any random state. A layer that no sample brings a row to is left as it was.
-    Capacities are static, so a checkpoint's arrays do not hold them, and a jitted step that was
-    made from `nnx.split(model)` must be made again.
+    A layer gets the most rows that any sample needs there, times `margin`. A layer that gets no row
+    from any sample keeps its capacity. The record that `overflow` reads is cleared, and nothing
+    else changes, including batch statistics and random state.
+
+    Capacities are static. So a checkpoint's arrays do not hold them, and a jitted step that was
+    made from `nnx.split(model)` must be made again after planning.
 
     Args:
-      model: is called with each sample, in its current mode.
-      samples: typical inputs, at the batch size in use. A tuple stands for several arguments.
-      margin: multiplies each count; at least 1.
+      model: The model. A copy of it is called with each sample, in its current training or
+        evaluation mode.
+      samples: Typical inputs, at the batch size in use. A tuple stands for several arguments.
+      margin: The factor, at least 1, by which each count is multiplied.
 
     Returns:
       `{layer's path: capacity}` for the layers that were set.
 
     Raises:
-      TypeError: `model` is not a module or is traced, or `samples` is not a list.
-      ValueError: `samples` is empty, or `margin` is below 1.
+      TypeError: If `model` is not a module or is traced, or `samples` is not a list.
+      ValueError: If `samples` is empty, or `margin` is below 1.
 
-    >>> from jax_ext.nnx import StridedConv
-    >>> model = nnx.Sequential(StridedConv(1, 4, 3, stride=2, padding=1, rngs=nnx.Rngs(0)))
-    >>> plan_capacities(model, [sparse.SparseTensor([[1.0]], [[0, 3, 3, 3]], (8, 8, 8))])
-    {'layers.0': 10}
+    Examples:
+      >>> from jax_ext.nnx import StridedConv
+      >>> model = nnx.Sequential(StridedConv(1, 4, 3, stride=2, padding=1, rngs=nnx.Rngs(0)))
+      >>> plan_capacities(model, [sparse.SparseTensor([[1.0]], [[0, 3, 3, 3]], (8, 8, 8))])
+      {'layers.0': 10}
     """
     op = "plan_capacities"
     layers, margin = _checked_layers(op, model), checks.static_float(op, "margin", margin)
@@ -193,27 +204,28 @@ def plan_capacities(
 
 
 def overflow(model: nnx.Module) -> dict[str, tuple[int, int]]:
-    """`{layer's path: (rows needed, capacity)}` for the layers that have dropped rows.
+    """Reports the layers of a model that have dropped rows because their capacity was too small.
 
-    Each layer keeps its worst call since it was built or planned as NNX state, like a batch
-    norm's averages. So this sees the calls under `nnx.jit`, and those under `jax.jit` whose state
-    was passed back to `nnx.update`. Reading it waits for the device.
+    Each layer keeps, as NNX state, the most rows that it has needed since it was built or planned.
+    So this sees calls under `nnx.jit`, and calls under `jax.jit` whose state was passed back to
+    `nnx.update`. It waits for the device.
 
     Args:
-      model: any module; its layers are found at any depth.
+      model: Any module; its layers are found at any depth.
 
     Returns:
-      An empty dict if no layer has dropped a row.
+      `{layer's path: (rows needed, capacity)}`, which is empty if no layer has dropped a row.
 
     Raises:
-      TypeError: `model` is not a module, or is traced.
+      TypeError: If `model` is not a module, or is traced.
 
-    >>> from jax_ext.nnx import StridedConv
-    >>> model = nnx.Sequential(StridedConv(1, 4, 3, padding=1, capacity=20, rngs=nnx.Rngs(0)))
-    >>> x = sparse.SparseTensor([[1.0]], [[0, 3, 3, 3]], (8, 8, 8))
-    >>> _ = nnx.jit(lambda model, x: model(x))(model, x)
-    >>> overflow(model)
-    {'layers.0': (27, 20)}
+    Examples:
+      >>> from jax_ext.nnx import StridedConv
+      >>> model = nnx.Sequential(StridedConv(1, 4, 3, padding=1, capacity=20, rngs=nnx.Rngs(0)))
+      >>> x = sparse.SparseTensor([[1.0]], [[0, 3, 3, 3]], (8, 8, 8))
+      >>> _ = nnx.jit(lambda model, x: model(x))(model, x)
+      >>> overflow(model)
+      {'layers.0': (27, 20)}
     """
     layers = _checked_layers("overflow", model)
     if blind := [path for path, layer in layers.items() if layer in _unrecorded]:

@@ -1,6 +1,6 @@
 """Flax NNX layers on the rows of a sparse network: convolution over a map, and batch norm."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -29,31 +29,40 @@ def per_axis(op: str, name: str, value: Any, low: int, rank: int | None) -> Any:
 
 
 class SparseConv(nnx.Module):
-    """`sparse.conv` with learned weights. The map that it is called with sets the geometry.
+    """`sparse.conv` with learned weights, called with features and a kernel map.
 
-    As in `nnx.Conv`, the parameters are `bias` and `kernel`, which is
-    `[*kernel_size, in_features / feature_group_count, out_features]`.
+    The map sets the stride, padding and dilation. `SubmanifoldConv`, `StridedConv`,
+    `TransposedConv` and `InverseConv` take a tensor instead, and build their own maps.
 
     Args:
-      in_features: the input's channels.
-      out_features: the output's channels.
-      kernel_size: an int is for a 3-D grid; for two or four axes, give a size for each.
-      use_bias: whether to add a bias to the valid rows.
-      feature_group_count: as for `sparse.conv`; `in_features` makes the layer depthwise.
-      dtype: of the computation; by default the widest of its operands.
-      param_dtype: of the parameters.
-      precision: as for `sparse.conv`.
-      kernel_init: draws the kernel.
-      bias_init: draws the bias.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
-      rngs: for the initial parameters.
+      in_features: The input's channels.
+      out_features: The output's channels.
+      kernel_size: The size of the kernel on each axis. A single int is for a 3-D grid.
+      use_bias: Whether to add a bias to the valid rows.
+      feature_group_count: The number of groups of channels. `in_features` makes the layer
+        depthwise.
+      dtype: The dtype of the computation, by default the widest among the operands.
+      param_dtype: The dtype of the parameters.
+      precision: As for `sparse.conv`.
+      kernel_init: The initialiser of `kernel`.
+      bias_init: The initialiser of `bias`.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
+      rngs: The random state for the initial parameters.
+
+    Attributes:
+      kernel: The weight, `[*kernel_size, in_features / feature_group_count,
+        out_features]`, as in `nnx.Conv`.
+      bias: The bias, `[out_features]`, or `None` without `use_bias`.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> kernel_map = sparse.submanifold_map([[0, 0, 0, 0], [0, 0, 0, 1]], (1, 1, 2), 3)
-    >>> SparseConv(4, 8, 3, rngs=nnx.Rngs(0))(jnp.ones((2, 4)), kernel_map).shape
-    (2, 8)
+    Examples:
+      >>> kernel_map = sparse.submanifold_map([[0, 0, 0, 0], [0, 0, 0, 1]], (1, 1, 2), 3)
+      >>> SparseConv(4, 8, 3, rngs=nnx.Rngs(0))(jnp.ones((2, 4)), kernel_map).shape
+      (2, 8)
     """
 
     def __init__(
@@ -92,8 +101,21 @@ class SparseConv(nnx.Module):
             nnx.Param(bias_init(rngs.params(), shape[-1:], param_dtype)) if use_bias else None
         )
 
-    def __call__(self, features: ArrayLike, kernel_map: sparse.KernelMap) -> Array:
-        """`[N, in_features] -> [M, out_features]`."""
+    def __call__(
+        self, features: Annotated[ArrayLike, "rows in_features"], kernel_map: sparse.KernelMap
+    ) -> Annotated[Array, "out_rows out_features"]:
+        """Convolves features over a kernel map.
+
+        Args:
+          features: The features of the map's input rows.
+          kernel_map: A map with this layer's `kernel_size`.
+
+        Returns:
+          The features of the map's output rows, with 0 for padding.
+
+        Raises:
+          ValueError: If the features or the map do not match the layer or each other.
+        """
         cast = lambda x: x if self.dtype is None else jnp.asarray(x, self.dtype)
         return sparse.conv(
             cast(features),
@@ -107,25 +129,47 @@ class SparseConv(nnx.Module):
 
 
 class SparseBatchNorm(nnx.BatchNorm):
-    """`nnx.BatchNorm`, with the same options, over the valid rows of a tensor or of `[N, C]`.
+    """Batch normalisation over the valid rows of a sparse tensor.
 
-    Padding is left out of the statistics, even where it holds NaN, and comes out as 0. A batch with
-    no valid row leaves the running averages as they were. Statistics are in at least float32.
+    It takes the arguments of `nnx.BatchNorm`. Padding is left out of the statistics, even where it
+    holds NaN, and comes out as 0. A batch with no valid row leaves the running averages unchanged.
+    Statistics are computed in at least float32.
 
-    >>> norm = SparseBatchNorm(1, epsilon=0.0, rngs=nnx.Rngs(0))
-    >>> norm(jnp.array([[1.0], [3.0], [jnp.nan]]), jnp.array([True, True, False])).round(3).tolist()
-    [[-1.0], [1.0], [0.0]]
+    Two of Flax's conventions differ from PyTorch's. `momentum` is the weight of the old average, so
+    PyTorch's default of 0.1 is 0.9 here, where the default is 0.99. And the running variance
+    averages the batch's biased variance, where PyTorch uses the unbiased one.
+
+    Examples:
+      >>> norm = SparseBatchNorm(1, epsilon=0.0, rngs=nnx.Rngs(0))
+      >>> valid = jnp.array([True, True, False])
+      >>> norm(jnp.array([[1.0], [3.0], [jnp.nan]]), valid).round(3).tolist()
+      [[-1.0], [1.0], [0.0]]
     """
 
     @_jax.standard_promotion()
     def __call__(  # type: ignore[override]
         self,
-        features: ArrayLike | sparse.SparseTensor,
-        valid: ArrayLike | sparse.KernelMap | None = None,
+        features: Annotated[ArrayLike, "rows num_features"] | sparse.SparseTensor,
+        valid: Annotated[ArrayLike, "rows"] | sparse.KernelMap | None = None,
         *,
         use_running_average: bool | None = None,
-    ) -> Any:
-        """A tensor gives another. For an array, `valid` is bool `[N]` or the map that made it."""
+    ) -> Annotated[Any, "rows num_features"]:
+        """Normalises each channel, and in training updates the running averages.
+
+        Args:
+          features: A tensor, or an array of features.
+          valid: For an array, a boolean that is false for each padding row, or the map that
+            produced the array. Leave it out for a tensor.
+          use_running_average: Whether to normalise by the running averages rather than by the
+            batch's statistics. By default, the layer's own setting decides.
+
+        Returns:
+          The normalised features. If `features` is a `SparseTensor`, so is the result.
+
+        Raises:
+          TypeError: If `valid` is given with a tensor, or is not boolean for an array.
+          ValueError: If a shape is wrong, or the layer's `axis` is not the last.
+        """
         if isinstance(tensor := features, sparse.SparseTensor):
             if valid is not None:
                 raise TypeError("SparseBatchNorm: a SparseTensor has its own valid; pass it alone")

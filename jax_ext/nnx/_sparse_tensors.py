@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -74,22 +74,27 @@ def _step(name: str, window: dict[str, Any]) -> str:
 
 
 class SubmanifoldConv(SparseConv):
-    """A centred convolution that keeps its input's rows. Layers on the same rows share one map.
+    """A submanifold convolution, which keeps the rows of its input.
+
+    The kernel is centred on each occupied cell (Graham and van der Maaten, 2017). Layers with the
+    same rows, kernel size and dilation share one kernel map.
 
     Args:
-      in_features: the input's channels.
-      out_features: the output's channels.
-      kernel_size: odd. An int is for a 3-D grid; for two or four axes, give a size for each.
-      dilation: the distance between taps; an int, or one for each axis.
-      **options: as for `SparseConv`, such as `use_bias`, `feature_group_count`, `dtype` and `rngs`,
+      in_features: The input's channels.
+      out_features: The output's channels.
+      kernel_size: The odd size of the kernel on each axis. A single int is for a 3-D grid.
+      dilation: The distance between taps. An int, or one for each axis.
+      **options: As for `SparseConv`, such as `use_bias`, `feature_group_count`, `dtype` and `rngs`,
         which is required.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> x = SparseTensor([[1.0], [2.0]], [[0, 0, 0, 0], [0, 0, 0, 1]], (1, 1, 2))
-    >>> SubmanifoldConv(1, 8, 3, rngs=nnx.Rngs(0))(x).features.shape
-    (2, 8)
+    Examples:
+      >>> x = SparseTensor([[1.0], [2.0]], [[0, 0, 0, 0], [0, 0, 0, 1]], (1, 1, 2))
+      >>> SubmanifoldConv(1, 8, 3, rngs=nnx.Rngs(0))(x).features.shape
+      (2, 8)
     """
 
     def __init__(
@@ -110,6 +115,14 @@ class SubmanifoldConv(SparseConv):
         self.dilation = per_axis(op, "dilation", dilation, 1, len(self.kernel_size))
 
     def __call__(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        """Convolves `x`, and returns a tensor with the same rows that carries the kernel map.
+
+        Args:
+          x: A tensor with `in_features` channels.
+
+        Raises:
+          ValueError: If the channels or the rank of `x` do not match the layer.
+        """
         _check_input(self, x)
         window = self.kernel_size, self.dilation
         x, kernel_map = x._with_submanifold_map(type(self).__name__, *window, self.implementation)
@@ -120,27 +133,30 @@ class StridedConv(SparseConv, _Strided):
     """An ordinary convolution, with a row for every cell that an input reaches.
 
     Args:
-      in_features: the input's channels.
-      out_features: the output's channels.
-      kernel_size: an int is for a 3-D grid; for two or four axes, give a size for each.
-      stride: the step between windows; an int, or one for each axis.
-      padding: the cells added at both ends of each axis; an int, or one for each axis.
-      dilation: the distance between taps; an int, or one for each axis.
-      expand: False makes only the cells `coords // stride`, as MinkowskiEngine does.
-      capacity: the output's rows, which `plan_capacities` sets. Until then, a layer that cannot
-        make more rows than it is given has as many, and any other refuses to run.
-      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`; "ignore" does
-        not.
-      **options: as for `SparseConv`, such as `use_bias`, `feature_group_count`, `dtype` and `rngs`,
+      in_features: The input's channels.
+      out_features: The output's channels.
+      kernel_size: The size of the kernel on each axis. A single int is for a 3-D grid.
+      stride: The step between windows. An int, or one for each axis.
+      padding: The cells added at both ends of each axis. An int, or one for each axis.
+      dilation: The distance between taps. An int, or one for each axis.
+      expand: If false, the outputs are only the cells `coords // stride`, as in MinkowskiEngine.
+      capacity: The number of output rows, which `plan_capacities` sets. Until it is set, a layer
+        that cannot create more rows than it receives uses its input's number, and any other layer
+        raises `ValueError` when called.
+      on_overflow: `"warn"` reports dropped rows with a warning outside `jit` and an error under
+        `checkify`. `"ignore"` does not.
+      **options: As for `SparseConv`, such as `use_bias`, `feature_group_count`, `dtype` and `rngs`,
         which is required.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> x = SparseTensor([[1.0], [2.0]], [[0, 0, 0, 0], [0, 1, 1, 1]], (4, 4, 4))
-    >>> y = StridedConv(1, 8, 2, stride=2, rngs=nnx.Rngs(0))(x)
-    >>> y.shape, y.valid.tolist()
-    ((2, 2, 2), [True, False])
+    Examples:
+      >>> x = SparseTensor([[1.0], [2.0]], [[0, 0, 0, 0], [0, 1, 1, 1]], (4, 4, 4))
+      >>> y = StridedConv(1, 8, 2, stride=2, rngs=nnx.Rngs(0))(x)
+      >>> y.shape, y.valid.tolist()
+      ((2, 2, 2), [True, False])
     """
 
     def __init__(
@@ -162,6 +178,14 @@ class StridedConv(SparseConv, _Strided):
         self._start_record(capacity, on_overflow)
 
     def __call__(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        """Convolves `x`, and returns a tensor whose new rows ascend by their coords.
+
+        Args:
+          x: A tensor with `in_features` channels.
+
+        Raises:
+          ValueError: If `x` does not match the layer, or the layer needs a capacity and has none.
+        """
         _check_input(self, x)
         return self._stride(x, super().__call__)
 
@@ -172,26 +196,29 @@ class TransposedConv(SparseConv, Planned):
     Its rows are those of `sparse.transposed_map`. `InverseConv` returns to rows that exist.
 
     Args:
-      in_features: the input's channels.
-      out_features: the output's channels.
-      kernel_size: an int is for a 3-D grid; for two or four axes, give a size for each.
-      stride: the step between windows; an int, or one for each axis.
-      padding: the cells cut from both ends of each axis; an int, or one for each axis.
-      dilation: the distance between taps; an int, or one for each axis.
-      output_padding: the cells added at the far end of each axis; an int, or one for each axis.
-      capacity: the output's rows, which `plan_capacities` sets. Until then, a layer that cannot
-        make more rows than it is given has as many, and any other refuses to run.
-      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`; "ignore" does
-        not.
-      **options: as for `SparseConv`, such as `use_bias`, `feature_group_count`, `dtype` and `rngs`,
+      in_features: The input's channels.
+      out_features: The output's channels.
+      kernel_size: The size of the kernel on each axis. A single int is for a 3-D grid.
+      stride: The step between windows. An int, or one for each axis.
+      padding: The cells cut from both ends of each axis. An int, or one for each axis.
+      dilation: The distance between taps. An int, or one for each axis.
+      output_padding: The cells added at the far end of each axis. An int, or one for each axis.
+      capacity: The number of output rows, which `plan_capacities` sets. Until it is set, a layer
+        that cannot create more rows than it receives uses its input's number, and any other layer
+        raises `ValueError` when called.
+      on_overflow: `"warn"` reports dropped rows with a warning outside `jit` and an error under
+        `checkify`. `"ignore"` does not.
+      **options: As for `SparseConv`, such as `use_bias`, `feature_group_count`, `dtype` and `rngs`,
         which is required.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> x = SparseTensor([[1.0]], [[0, 1, 1]], (2, 2))
-    >>> TransposedConv(1, 8, (2, 2), stride=2, capacity=4, rngs=nnx.Rngs(0))(x).coords.tolist()
-    [[0, 2, 2], [0, 2, 3], [0, 3, 2], [0, 3, 3]]
+    Examples:
+      >>> x = SparseTensor([[1.0]], [[0, 1, 1]], (2, 2))
+      >>> TransposedConv(1, 8, (2, 2), stride=2, capacity=4, rngs=nnx.Rngs(0))(x).coords.tolist()
+      [[0, 2, 2], [0, 2, 3], [0, 3, 2], [0, 3, 3]]
     """
 
     def __init__(
@@ -217,6 +244,14 @@ class TransposedConv(SparseConv, Planned):
         self._start_record(capacity, on_overflow)
 
     def __call__(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        """Convolves `x`, and returns a tensor whose new rows ascend by their coords.
+
+        Args:
+          x: A tensor with `in_features` channels.
+
+        Raises:
+          ValueError: If `x` does not match the layer, or the layer needs a capacity and has none.
+        """
         _check_input(self, x)
         names = "kernel_size", "stride", "padding", "dilation", "output_padding"
         window = {name: getattr(self, name) for name in names}
@@ -233,29 +268,31 @@ class TransposedConv(SparseConv, Planned):
 class InverseConv(SparseConv):
     """A transposed convolution onto the rows of another tensor, as in the decoder of a U-Net.
 
-    It is called `(x, onto)`. With no `stride`, it undoes the strided layer or pool that led from
-    the rows of `onto` to those of `x`, through that layer's own map, and needs its `kernel_size`.
-    With one, it builds a map between any two tensors, as if a `StridedConv` of this `stride`,
-    `padding` and `dilation` had led from `onto` to `x`.
+    Without a `stride`, it reverses the kernel map of the strided layer or pool that led from `onto`
+    to `x`, and must have that layer's `kernel_size`. With a `stride`, it builds its own map between
+    any two tensors, as if a `StridedConv` with this `stride`, `padding` and `dilation` had led from
+    `onto` to `x`.
 
     Args:
-      in_features: the input's channels.
-      out_features: the output's channels.
-      kernel_size: an int is for a 3-D grid; for two or four axes, give a size for each.
-      stride: None to undo a layer, or else an int or one for each axis.
-      padding: as for `StridedConv`; only with a `stride`.
-      dilation: the same.
-      **options: as for `SparseConv`, such as `use_bias`, `feature_group_count`, `dtype` and `rngs`,
+      in_features: The input's channels.
+      out_features: The output's channels.
+      kernel_size: The size of the kernel on each axis. A single int is for a 3-D grid.
+      stride: `None` to reuse the strided layer's map, or else an int or one for each axis.
+      padding: As for `StridedConv`. It needs a `stride`.
+      dilation: As for `StridedConv`. It needs a `stride`.
+      **options: As for `SparseConv`, such as `use_bias`, `feature_group_count`, `dtype` and `rngs`,
         which is required.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
-      ValueError: in a call with no `stride`, `x` is not one strided layer on from `onto`.
+      ValueError: If an argument has the wrong value, or `padding` or `dilation` comes without a
+        `stride`.
+      TypeError: If an argument has the wrong type.
 
-    >>> x = SparseTensor([[1.0], [2.0]], [[0, 0, 0, 0], [0, 1, 1, 1]], (4, 4, 4))
-    >>> coarse = StridedConv(1, 8, 2, stride=2, rngs=nnx.Rngs(0))(x)
-    >>> (x + InverseConv(8, 1, 2, rngs=nnx.Rngs(0))(coarse, x)).shape
-    (4, 4, 4)
+    Examples:
+      >>> x = SparseTensor([[1.0], [2.0]], [[0, 0, 0, 0], [0, 1, 1, 1]], (4, 4, 4))
+      >>> coarse = StridedConv(1, 8, 2, stride=2, rngs=nnx.Rngs(0))(x)
+      >>> (x + InverseConv(8, 1, 2, rngs=nnx.Rngs(0))(coarse, x)).shape
+      (4, 4, 4)
     """
 
     def __init__(
@@ -278,6 +315,20 @@ class InverseConv(SparseConv):
             raise ValueError(f"{op}: padding and dilation need a stride too; or give none of them")
 
     def __call__(self, x: SparseTensor, onto: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        """Convolves `x` onto the rows of `onto`.
+
+        Args:
+          x: The coarse tensor, with `in_features` channels.
+          onto: The fine tensor. Only its rows are used, not its features.
+
+        Returns:
+          A tensor with the rows of `onto`, which can be added to it or concatenated with it.
+
+        Raises:
+          ValueError: If the layer has no `stride` and `x` did not come from `onto` through exactly
+            one strided layer of this kernel size, or if it has one and the two grids do not match
+            it.
+        """
         _check_input(self, x)
         _check_tensor(self, onto, "onto")
         window = {n: getattr(self, n) for n in ("kernel_size", "stride", "padding", "dilation")}
@@ -312,36 +363,58 @@ class _Pool(_Strided):
 
 
 class SparseMaxPool(_Pool):
-    """`sparse.max_pool` over windows, from one tensor to another, on a grid of any rank.
+    """Max pooling over the occupied cells of each window, on a grid of any rank.
 
     Args:
-      kernel_size: an int, or one for each axis.
-      stride: the step between windows; `kernel_size` by default.
-      padding: the cells added at both ends of each axis; an int, or one for each axis.
-      dilation: the distance between taps; an int, or one for each axis.
-      expand: False makes only the cells `coords // stride`, as MinkowskiEngine does.
-      capacity: the output's rows, which `plan_capacities` sets. Until then, a layer that cannot
-        make more rows than it is given has as many, and any other refuses to run.
-      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`; "ignore" does
-        not.
+      kernel_size: An int, or one for each axis.
+      stride: The step between windows; `kernel_size` by default.
+      padding: The cells added at both ends of each axis. An int, or one for each axis.
+      dilation: The distance between taps. An int, or one for each axis.
+      expand: If false, the outputs are only the cells `coords // stride`, as in MinkowskiEngine.
+      capacity: The number of output rows, which `plan_capacities` sets. Until it is set, a layer
+        that cannot create more rows than it receives uses its input's number, and any other layer
+        raises `ValueError` when called.
+      on_overflow: `"warn"` reports dropped rows with a warning outside `jit` and an error under
+        `checkify`. `"ignore"` does not.
       implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> x = SparseTensor([[-3.0], [-1.0]], [[0, 0, 0], [0, 1, 1]], (2, 2))
-    >>> SparseMaxPool(2)(x).features.tolist()
-    [[-1.0], [0.0]]
+    Examples:
+      >>> x = SparseTensor([[-3.0], [-1.0]], [[0, 0, 0], [0, 1, 1]], (2, 2))
+      >>> SparseMaxPool(2)(x).features.tolist()
+      [[-1.0], [0.0]]
     """
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
+        """Pools `x`, and returns a tensor whose new rows ascend by their coords.
+
+        Args:
+          x: The tensor to pool.
+
+        Raises:
+          ValueError: If the layer needs a capacity and has none.
+        """
         return self._pool(sparse.max_pool, x)
 
 
 class SparseAvgPool(_Pool):
-    """`sparse.avg_pool` over windows, with the options of `SparseMaxPool`."""
+    """Average pooling over the occupied cells of each window, on a grid of any rank.
+
+    Empty cells do not count towards the divisor. The arguments are those of `SparseMaxPool`.
+    """
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
+        """Pools `x`, and returns a tensor whose new rows ascend by their coords.
+
+        Args:
+          x: The tensor to pool.
+
+        Raises:
+          ValueError: If the layer needs a capacity and has none.
+        """
         return self._pool(sparse.avg_pool, x)
 
 
@@ -363,19 +436,29 @@ class _RowChange(Planned):
 
 
 class Prune(_RowChange):
-    """`sparse.prune`, called `(x, keep)`, with a capacity that `plan_capacities` sets.
+    """`sparse.prune` as a layer, so that `plan_capacities` can set its capacity.
 
     Args:
-      capacity: the output's rows; by default as many as it is given.
-      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`; "ignore" does
-        not.
+      capacity: The number of output rows, by default that of the input.
+      on_overflow: `"warn"` reports dropped rows with a warning outside `jit` and an error under
+        `checkify`. `"ignore"` does not.
       implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
     """
 
-    def __call__(self, x: SparseTensor, keep: ArrayLike) -> SparseTensor:
+    def __call__(self, x: SparseTensor, keep: Annotated[ArrayLike, "rows"]) -> SparseTensor:
+        """Keeps the rows of `x` where `keep` is true.
+
+        Args:
+          x: The tensor to prune.
+          keep: A boolean for each row. Padding is never kept.
+
+        Returns:
+          A tensor with the kept rows in their old order, and padding last.
+        """
         _check_tensor(self, x)
         out = sparse.prune(x, keep, **self._options(len(x.valid)))
         self._record(out.valid, out.dropped - x.dropped)
@@ -383,19 +466,29 @@ class Prune(_RowChange):
 
 
 class Union(_RowChange):
-    """`sparse.union`, called `(a, b)`, with a capacity that `plan_capacities` sets.
+    """`sparse.union` as a layer, so that `plan_capacities` can set its capacity.
 
     Args:
-      capacity: the output's rows; by default as many as it is given.
-      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`; "ignore" does
-        not.
+      capacity: The number of output rows, by default that of both inputs together.
+      on_overflow: `"warn"` reports dropped rows with a warning outside `jit` and an error under
+        `checkify`. `"ignore"` does not.
       implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
     """
 
     def __call__(self, a: SparseTensor, b: SparseTensor) -> SparseTensor:
+        """Adds two tensors whose rows may differ.
+
+        Args:
+          a: A tensor.
+          b: A tensor of the same `shape` and channels.
+
+        Returns:
+          A tensor with a row for each cell that either has, in ascending order.
+        """
         _check_tensor(self, a, "a")
         _check_tensor(self, b, "b")
         out = sparse.union(a, b, **self._options(len(a.valid) + len(b.valid)))
@@ -407,13 +500,15 @@ class Pointwise(nnx.Module):
     """`x.map(f)` as a layer, which puts an activation or a dense layer in an `nnx.Sequential`.
 
     Args:
-      f: takes floats `[N, C]` to `[N, any]`. A module's parameters belong to this layer.
+      f: A function from features `[rows, channels]` to floats with as many rows. If it is a module,
+        its parameters belong to this layer.
 
     Raises:
-      TypeError: `f` is not callable.
+      TypeError: If `f` is not callable.
 
-    >>> Pointwise(nnx.relu)(SparseTensor([[-1.0, 2.0]], [[0, 0, 0]], (1, 1))).features.tolist()
-    [[0.0, 2.0]]
+    Examples:
+      >>> Pointwise(nnx.relu)(SparseTensor([[-1.0, 2.0]], [[0, 0, 0]], (1, 1))).features.tolist()
+      [[0.0, 2.0]]
     """
 
     def __init__(self, f: Callable[[Array], ArrayLike]):
@@ -422,5 +517,13 @@ class Pointwise(nnx.Module):
         self.f = f
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
+        """Applies `f` to the features of `x`.
+
+        Args:
+          x: A tensor.
+
+        Returns:
+          A tensor with the same rows, whose padding stays 0.
+        """
         _check_tensor(self, x)
         return x.map(self.f)

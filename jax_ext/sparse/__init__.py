@@ -1,4 +1,13 @@
-"""Sparse convolution: tensors, kernel maps, convolution, pooling, and ways in and out."""
+"""Sparse convolution on grids of two to four axes, with static shapes.
+
+A `SparseTensor` holds features for the occupied cells of a large grid, one row for each cell, and
+`voxelize` makes such rows from points. A `KernelMap` lists which input row feeds which output row
+through each tap (kernel offset), and `conv`, `max_pool` and `avg_pool` run over one. The layers in
+`jax_ext.nnx` build and share the maps for you.
+
+An op that creates rows returns a fixed number of them, its `capacity`. The unused rows are padding:
+their coords are -1, their features are 0, and they get gradient 0.
+"""
 
 from jax_ext.sparse._conv import conv
 from jax_ext.sparse._dense import from_dense, to_dense

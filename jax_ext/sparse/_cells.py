@@ -46,8 +46,8 @@ def _most_rows(coords: Any, **rest: Any) -> int:
 
 
 def _link_shapes(coords: Any, kernel_size: Any, **rest: Any) -> Shapes:
-    census = {"valid": (coords.shape[:1], jnp.bool_), "duplicates": ((), jnp.int32)}
-    return census | route_shapes(_route_rows(coords, **rest), math.prod(kernel_size))
+    validity = {"valid": (coords.shape[:1], jnp.bool_), "duplicates": ((), jnp.int32)}
+    return validity | route_shapes(_route_rows(coords, **rest), math.prod(kernel_size))
 
 
 # The route by which `out_coords` read `coords`. Without the former, the map is submanifold.

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -45,12 +45,13 @@ def _convolve(features: Array, matrices: Array, groups: int, routes: Any, **opti
     dense = lambda x, w: gather_gemm(dict(features=x, weight=w, **routes), **options)["out"]
     if groups == 1:
         return dense(features, matrices)
-    # While that kernel is on trial, groups of several channels have a faster way than its fallback.
+    # While the depthwise kernel is on trial, its jnp fallback would run. For groups of several
+    # channels, the batch of ordinary convolutions below is faster than that.
     if width == 1 or (width in NARROW_WIDTHS and outputs == channels and trial.enabled()):
         operands = dict(features=jnp.repeat(features, outputs // channels, 1), weight=matrices)
         path = options["implementation"]
         return depthwise(operands | routes, width=width, implementation=path)["out"]
-    # The groups are a batch, not the blocks of one matrix, whose zeros would spread a NaN.
+    # The groups run as a batch. In one block-diagonal matrix, 0 * NaN would leak between groups.
     parts = features.reshape(rows, groups, width)
     out = jax.vmap(dense, (1, 2), 1)(
         parts, matrices.reshape(taps, width, groups, outputs // groups)
@@ -60,43 +61,49 @@ def _convolve(features: Array, matrices: Array, groups: int, routes: Any, **opti
 
 @operation("features", "weight", "kernel_map", "bias")
 def conv(
-    features: ArrayLike | SparseTensor,
-    weight: ArrayLike,
+    features: Annotated[ArrayLike, "rows in_channels"] | SparseTensor,
+    weight: Annotated[ArrayLike, "*kernel_size in_channels_per_group out_channels"],
     kernel_map: KernelMap,
     *,
-    bias: ArrayLike | None = None,
+    bias: Annotated[ArrayLike, "out_channels"] | None = None,
     feature_group_count: int = 1,
     precision: PrecisionLike = None,
     implementation: Implementation = None,
-) -> Any:
-    """Convolve `features` `[N, Cin]` with `weight` `[kZ, kY, kX, Cin, Cout]`, giving `[M, Cout]`.
+) -> Annotated[Any, "out_rows out_channels"]:
+    """Convolves sparse features over a kernel map.
 
-    Each valid row equals `lax.conv_general_dilated` on the dense grid, plus `bias` `[Cout]`.
-    Padding rows are 0. Sums accumulate in at least float32, and have the same bits on every run.
-    On a GPU, float32 is multiplied as TF32 unless `precision`, or else
-    `jax.default_matmul_precision`, is "highest". Derivatives of any order work, in both modes.
+    Each valid row equals `lax.conv_general_dilated` on the dense grid, plus `bias`. Sums accumulate
+    in at least float32, and have the same bits on every run. On a GPU, float32 is multiplied as
+    TF32 unless `precision`, or else `jax.default_matmul_precision`, is `"highest"`. Derivatives of
+    any order work, in forward and reverse mode.
 
     Args:
-      features: floats `[N, Cin]`, or a `SparseTensor`.
-      weight: a kernel axis for each axis of the grid, then `[Cin / groups, Cout]`.
-      kernel_map: built for the rows of `features`.
-      bias: `[Cout]`, added to the valid rows.
-      feature_group_count: the groups, each of which takes a run of input channels to a run of
-        output channels. With `Cin` of them the convolution is depthwise.
-      precision: as for `jax.lax.dot`.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      features: The float features of the input rows, or a tensor that holds them.
+      weight: Laid out as in `lax.conv_general_dilated`, with one kernel axis for each axis of the
+        grid.
+      kernel_map: A map that was built for the rows of `features`.
+      bias: Added to the valid rows.
+      feature_group_count: The number of groups. Each takes consecutive input channels to
+        consecutive output channels. With one group for each input channel, the convolution is
+        depthwise.
+      precision: As for `jax.lax.dot`.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Returns:
-      `[M, Cout]` on the map's output rows, in the promoted dtype; a tensor if given one.
+      The features of the map's output rows, in the promoted dtype, with 0 for padding. If
+      `features` is a `SparseTensor`, so is the result.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
-      ValueError: `kernel_map` was built for other rows than the tensor's.
+      ValueError: If a shape or option is wrong, or `kernel_map` was built for other rows than the
+        tensor's.
+      TypeError: If an argument has the wrong type or dtype.
 
-    >>> from jax_ext.sparse import submanifold_map
-    >>> kernel_map = submanifold_map([[0, 0, 0, 0], [0, 0, 0, 1], [0, 0, 0, 3]], (1, 1, 4), 3)
-    >>> conv(jnp.array([[1.0], [10.0], [100.0]]), jnp.ones((3, 3, 3, 1, 1)), kernel_map).tolist()
-    [[11.0], [11.0], [100.0]]
+    Examples:
+      >>> from jax_ext.sparse import submanifold_map
+      >>> kernel_map = submanifold_map([[0, 0, 0, 0], [0, 0, 0, 1], [0, 0, 0, 3]], (1, 1, 4), 3)
+      >>> conv(jnp.array([[1.0], [10.0], [100.0]]), jnp.ones((3, 3, 3, 1, 1)), kernel_map).tolist()
+      [[11.0], [11.0], [100.0]]
     """
     checks.implementation("conv", implementation)
     if isinstance(features, SparseTensor):

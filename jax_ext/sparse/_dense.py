@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Annotated
 
 import jax.numpy as jnp
 from jax import Array
@@ -34,34 +35,38 @@ def compact(keep: Array, capacity: int, implementation: Implementation) -> tuple
 
 @operation("features", "coords")
 def to_dense(
-    features: ArrayLike,
-    coords: ArrayLike,
+    features: Annotated[ArrayLike, "rows channels"],
+    coords: Annotated[ArrayLike, "rows 1+rank"],
     shape: Sequence[int],
     batch_size: int,
     *,
     on_overflow: OnOverflow = "warn",
     implementation: Implementation = None,
-) -> Array:
-    """Rows at their cells in a grid of zeros. Padding rows are left out.
+) -> Annotated[Array, "batch_size *shape channels"]:
+    """Writes each row to its cell in a dense grid of zeros, leaving out padding.
 
     Args:
-      features: `[N, C]`.
-      coords: integers `[N, 1 + rank]`, such as `(batch, z, y, x)`, in any order. A row that is
-        negative or outside `shape` is padding, and so is one that repeats an earlier row.
-      shape: the grid; two to four ints, such as `(Z, Y, X)`.
-      batch_size: the scans in the result. Rows of a later batch are left out.
-      on_overflow: "warn" reports repeated rows, and those past `batch_size`, outside `jit` and
-        under `checkify`; "ignore" does not.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      features: The features of each row.
+      coords: The integer cell of each row, such as `(batch, z, y, x)`, in any order. A row with a
+        coordinate that is negative or outside `shape` is padding, and so is a row that repeats an
+        earlier one.
+      shape: The size of the grid: two to four static ints, such as `(Z, Y, X)`.
+      batch_size: The number of scans in the result. Rows with a higher batch index are left out.
+      on_overflow: `"warn"` reports repeated rows, and rows past `batch_size`, with a warning
+        outside `jit` and an error under `checkify`. `"ignore"` does not.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Returns:
-      `[batch_size, *shape, C]` in the dtype of `features`.
+      The grid, with channels last, in the dtype of `features`.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> to_dense([[5.0], [7.0]], [[0, 0, 0, 2], [-1, -1, -1, -1]], (1, 1, 3), 1).ravel().tolist()
-    [0.0, 0.0, 5.0]
+    Examples:
+      >>> to_dense([[5.0], [7.0]], [[0, 0, 0, 2], [-1, -1, -1, -1]], (1, 1, 3), 1).ravel().tolist()
+      [0.0, 0.0, 5.0]
     """
     op = "to_dense"
     checks.implementation(op, implementation)
@@ -81,8 +86,9 @@ def to_dense(
     message = f"{{count}} rows of coords have a batch past batch_size={batch_size}"
     faults.warn_if(op, (inside(coords, grid) & ~real).sum(), on_overflow, message)
     if trial.enabled():
-        # Only the report then reads `owners`, so under plain jit the one pass over the grid is to
-        # zero it, and the gradient makes none. Reversed, the first row of a cell is the one to win.
+        # Here only the duplicate check reads `owners`, and plain jit drops that check. So the grid
+        # is traversed once, to zero it, and not at all for the gradient. In `spread` the last write
+        # wins, so the rows are reversed to keep the first row of a repeated cell.
         zeros = jnp.zeros((count, features.shape[1]), features.dtype)
         dense = scatter.spread(zeros, features[::-1], cells[::-1], implementation=implementation)
     else:
@@ -92,31 +98,36 @@ def to_dense(
 
 @operation("dense")
 def from_dense(
-    dense: ArrayLike,
+    dense: Annotated[ArrayLike, "batch *shape channels"],
     *,
     capacity: int,
     on_overflow: OnOverflow = "warn",
     implementation: Implementation = None,
-) -> tuple[Array, Array, Array]:
-    """The cells of a dense grid in which some channel is not 0.
+) -> tuple[
+    Annotated[Array, "capacity channels"], Annotated[Array, "capacity 1+rank"], Annotated[Array, ""]
+]:
+    """Lists the cells of a dense grid in which some channel is not 0.
 
     Args:
-      dense: `[B, *shape, C]`, with two to four axes in `shape`.
-      capacity: the rows to return.
-      on_overflow: "warn" reports dropped cells outside `jit` and under `checkify`; "ignore" does
-        not.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      dense: A grid with two to four spatial axes, and channels last.
+      capacity: The static number of rows to return.
+      on_overflow: `"warn"` reports dropped cells with a warning outside `jit` and an error under
+        `checkify`. `"ignore"` does not.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Returns:
-      `features` `[capacity, C]`, `coords` `[capacity, 1 + rank]` in ascending order with padding
-      (-1) last, and `dropped`, the count of cells that did not fit.
+      `(features, coords, dropped)`. The coords are in ascending order, with padding (-1) last, and
+      `dropped` counts the cells that did not fit.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> features, coords, _ = from_dense(jnp.array([0.0, 5.0]).reshape(1, 1, 1, 2, 1), capacity=2)
-    >>> features.tolist(), coords.tolist()
-    ([[5.0], [0.0]], [[0, 0, 0, 1], [-1, -1, -1, -1]])
+    Examples:
+      >>> features, coords, _ = from_dense(jnp.array([0.0, 5.0]).reshape(1, 1, 1, 2, 1), capacity=2)
+      >>> features.tolist(), coords.tolist()
+      ([[5.0], [0.0]], [[0, 0, 0, 1], [-1, -1, -1, -1]])
     """
     op = "from_dense"
     checks.implementation(op, implementation)

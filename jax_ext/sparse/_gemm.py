@@ -112,8 +112,11 @@ depthwise_gradient = _kernel(
 
 
 def _define_derivatives(conv: Kernel, gradient: Kernel) -> None:
-    def third(sig: Signature, wanted: str, known: Arrays) -> Array:
-        """The gradient of `vdot(out, conv(features, weight))` for one, from the other two."""
+    def contract(sig: Signature, wanted: str, known: Arrays) -> Array:
+        """The gradient of the trilinear form `vdot(out, conv(features, weight))`.
+
+        `wanted` names one of its three arguments, and `known` holds the other two.
+        """
         route, back = Route.named(known), Route.named(known, BACK)
         routes = route_operands(route, back)
         if wanted == "weight":
@@ -130,11 +133,11 @@ def _define_derivatives(conv: Kernel, gradient: Kernel) -> None:
 
     def jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         (result,) = results
-        terms = [third(sig, result, operands | {name: t}) for name, t in tangents.items()]
+        terms = [contract(sig, result, operands | {name: t}) for name, t in tangents.items()]
         return {result: sum(terms[1:], terms[0])}
 
     def transpose(sig: Signature, operands: Arrays, linear: Any, cotangents: Arrays) -> Arrays:
-        return {name: third(sig, name, operands | cotangents) for name in linear}
+        return {name: contract(sig, name, operands | cotangents) for name in linear}
 
     for kernel in (conv, gradient):
         define_jvp(kernel)(jvp)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +23,7 @@ from jax_ext.sparse._route import BACK, Route, route_operands
 @container
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Input:
-    """The far end of a map that has rows of its own, and the way back there."""
+    """The input rows of a map that is not submanifold, and the route from its output to them."""
 
     coords: Array
     valid: Array
@@ -34,35 +34,42 @@ class _Input:
 @container
 @dataclasses.dataclass(frozen=True, eq=False)
 class KernelMap:
-    """The links of one sparse convolution, for any number of layers to share. A pytree.
+    """Which input row feeds which output row through each tap of a sparse convolution.
+
+    spconv calls this the indice pairs, or rulebook. Make one with `submanifold_map`, `conv_map` or
+    `transposed_map`, and share it among all the layers of that geometry. It is a pytree.
 
     Attributes:
-      coords: int32 `[M, 1 + rank]`, the output's rows.
-      valid: bool `[M]`, false for padding.
-      shape: the output's grid, such as `(Z, Y, X)`; static.
-      dropped: how many output rows did not fit the capacity.
-      duplicates: how many input rows repeated a cell, and became padding.
-      kernel_size: an int for each axis; static.
+      coords: The int32 cell of each output row.
+      valid: False for the output rows that are padding.
+      shape: The static size of the output's grid, such as `(Z, Y, X)`.
+      dropped: The number of output rows that did not fit the capacity.
+      duplicates: The number of input rows that repeated a cell, and became padding.
+      kernel_size: The static size of the kernel on each axis.
     """
 
-    coords: Array
-    valid: Array
-    dropped: Array
-    duplicates: Array
+    coords: Annotated[Array, "out_rows 1+rank"]
+    valid: Annotated[Array, "out_rows"]
+    dropped: Annotated[Array, ""]
+    duplicates: Annotated[Array, ""]
     _route: Route = dataclasses.field(repr=False)
     _input: _Input | None = dataclasses.field(repr=False)  # None for a submanifold map
     shape: Ints = dataclasses.field(metadata=STATIC)
     kernel_size: Ints = dataclasses.field(metadata=STATIC)
-    _mirrored: bool = dataclasses.field(
-        metadata=STATIC
-    )  # the route lists the taps from last to first
+    # Whether the route lists the taps from last to first, as in an inverted submanifold map.
+    _mirrored: bool = dataclasses.field(metadata=STATIC)
 
     def inverse(self) -> "KernelMap":
-        """The map back to the input's rows, with the same tap numbers. It costs nothing.
+        """Reverses the map, as the decoder of a U-Net needs.
 
-        >>> down = conv_map([[0, 0, 0, 0], [0, 1, 1, 1]], (4, 4, 4), 2, stride=2, capacity=1)
-        >>> down.inverse().coords.tolist(), down.inverse().shape
-        ([[0, 0, 0, 0], [0, 1, 1, 1]], (4, 4, 4))
+        Returns:
+          The map from this one's output rows back to its input rows, with the same tap numbers. It
+          reuses this map's arrays.
+
+        Examples:
+          >>> down = conv_map([[0, 0, 0, 0], [0, 1, 1, 1]], (4, 4, 4), 2, stride=2, capacity=1)
+          >>> down.inverse().coords.tolist(), down.inverse().shape
+          ([[0, 0, 0, 0], [0, 1, 1, 1]], (4, 4, 4))
         """
         if (far := self._input) is None:
             return dataclasses.replace(self, _mirrored=not self._mirrored)
@@ -145,7 +152,7 @@ def link(
 
 @operation("coords")
 def submanifold_map(
-    coords: ArrayLike,
+    coords: Annotated[ArrayLike, "rows 1+rank"],
     shape: Sequence[int],
     kernel_size: PerAxis,
     *,
@@ -153,25 +160,34 @@ def submanifold_map(
     on_overflow: OnOverflow = "warn",
     implementation: Implementation = None,
 ) -> KernelMap:
-    """The map of a centred convolution whose outputs are its inputs: rows stay as they are.
+    """Builds the map of a submanifold convolution, whose output rows are its input rows.
+
+    This is the convolution of Graham and van der Maaten, "Submanifold Sparse Convolutional
+    Networks" (2017). The kernel is centred on each occupied cell, so no new cell becomes occupied.
 
     Args:
-      coords: integers `[N, 1 + rank]`, such as `(batch, z, y, x)`, in any order. A row that is
-        negative or outside `shape` is padding, and so is one that repeats an earlier row.
-      shape: the grid; two to four ints, such as `(Z, Y, X)`.
-      kernel_size: an odd int, or one for each axis.
-      dilation: an int, or one for each axis.
-      on_overflow: "warn" reports repeated rows outside `jit` and under `checkify`.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      coords: The integer cell of each row, such as `(batch, z, y, x)`, in any order. A row with a
+        coordinate that is negative or outside `shape` is padding, and so is a row that repeats an
+        earlier one.
+      shape: The size of the grid: two to four static ints, such as `(Z, Y, X)`.
+      kernel_size: An odd int, or one for each axis.
+      dilation: The distance between taps. An int, or one for each axis.
+      on_overflow: `"warn"` reports repeated rows with a warning outside `jit` and an error under
+        `checkify`. `"ignore"` does not.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Returns:
-      A `KernelMap` onto the same `N` rows.
+      A map onto the same rows, in the same order.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> submanifold_map([[0, 0, 0, 0], [0, 0, 0, 1], [-1, -1, -1, -1]], (1, 1, 2), 3).valid.tolist()
-    [True, True, False]
+    Examples:
+      >>> coords = [[0, 0, 0, 0], [0, 0, 0, 1], [-1, -1, -1, -1]]
+      >>> submanifold_map(coords, (1, 1, 2), 3).valid.tolist()
+      [True, True, False]
     """
     op = "submanifold_map"
     geometry = _geometry.submanifold(op, shape, kernel_size, dilation)
@@ -180,7 +196,7 @@ def submanifold_map(
 
 @operation("coords")
 def conv_map(
-    coords: ArrayLike,
+    coords: Annotated[ArrayLike, "rows 1+rank"],
     shape: Sequence[int],
     kernel_size: PerAxis,
     *,
@@ -192,36 +208,40 @@ def conv_map(
     on_overflow: OnOverflow = "warn",
     implementation: Implementation = None,
 ) -> KernelMap:
-    """The map of an ordinary convolution, with a row for every output cell that an input reaches.
+    """Builds the map of an ordinary convolution, with a row for each cell that an input reaches.
 
     Input `i` feeds output `o` through tap `t` where `i = o * stride - padding + t * dilation`.
 
     Args:
-      coords: integers `[N, 1 + rank]`, such as `(batch, z, y, x)`, in any order. A row that is
-        negative or outside `shape` is padding, and so is one that repeats an earlier row.
-      shape: the grid; two to four ints, such as `(Z, Y, X)`.
-      kernel_size: an int, or one for each axis.
-      stride: the step between windows; an int, or one for each axis.
-      padding: the cells added at both ends of each axis; an int, or one for each axis.
-      dilation: the distance between taps; an int, or one for each axis.
-      expand: False makes only the cells `coords // stride`, whatever the kernel reaches, on a grid
-        of `ceil(shape / stride)`. That is how MinkowskiEngine's layers stride.
-      capacity: the output's rows. With 0, the map only counts them in `dropped`.
-      on_overflow: "warn" reports dropped and repeated rows outside `jit` and under `checkify`;
-        "ignore" does not.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      coords: The integer cell of each row, such as `(batch, z, y, x)`, in any order. A row with a
+        coordinate that is negative or outside `shape` is padding, and so is a row that repeats an
+        earlier one.
+      shape: The size of the grid: two to four static ints, such as `(Z, Y, X)`.
+      kernel_size: An int, or one for each axis.
+      stride: The step between windows. An int, or one for each axis.
+      padding: The cells added at both ends of each axis. An int, or one for each axis.
+      dilation: The distance between taps. An int, or one for each axis.
+      expand: If false, the outputs are only the cells `coords // stride`, whatever the kernel
+        reaches, on a grid of `ceil(shape / stride)`. MinkowskiEngine's layers stride in this way.
+      capacity: The static number of output rows. With 0, the map only counts them, in `dropped`.
+      on_overflow: `"warn"` reports dropped and repeated rows with a warning outside `jit` and an
+        error under `checkify`. `"ignore"` does not.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Returns:
       A `KernelMap` whose rows ascend by their coords, with padding (-1) last. Those that do not fit
       are counted in `dropped`.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> coords = [[0, 0, 0, 5], [0, 0, 0, 0], [0, 1, 1, 1]]
-    >>> down = conv_map(coords, (2, 2, 6), 2, stride=2, capacity=3)
-    >>> down.coords.tolist(), down.shape
-    ([[0, 0, 0, 0], [0, 0, 0, 2], [-1, -1, -1, -1]], (1, 1, 3))
+    Examples:
+      >>> coords = [[0, 0, 0, 5], [0, 0, 0, 0], [0, 1, 1, 1]]
+      >>> down = conv_map(coords, (2, 2, 6), 2, stride=2, capacity=3)
+      >>> down.coords.tolist(), down.shape
+      ([[0, 0, 0, 0], [0, 0, 0, 2], [-1, -1, -1, -1]], (1, 1, 3))
     """
     op = "conv_map"
     geometry = _geometry.strided(op, shape, kernel_size, stride, padding, dilation)
@@ -232,7 +252,7 @@ def conv_map(
 
 @operation("coords")
 def transposed_map(
-    coords: ArrayLike,
+    coords: Annotated[ArrayLike, "rows 1+rank"],
     shape: Sequence[int],
     kernel_size: PerAxis,
     *,
@@ -244,35 +264,41 @@ def transposed_map(
     on_overflow: OnOverflow = "warn",
     implementation: Implementation = None,
 ) -> KernelMap:
-    """The map of a transposed convolution, which creates rows. See also `KernelMap.inverse`.
+    """Builds the map of a transposed convolution, which creates rows on a finer grid.
 
-    Input `i` feeds output `o = i * stride - padding + t * dilation` through tap `t`. An axis of
-    `n` cells grows to `(n - 1) * stride - 2 * padding + dilation * (kernel_size - 1) + 1 +
-    output_padding`.
+    Input `i` feeds output `o = i * stride - padding + t * dilation` through tap `t`. With
+    `span = dilation * (kernel_size - 1) + 1`, an axis of `n` cells grows to `(n - 1) * stride - 2 *
+    padding + span + output_padding`. To return to rows that already exist, use `KernelMap.inverse`
+    instead.
 
     Args:
-      coords: integers `[N, 1 + rank]`, such as `(batch, z, y, x)`, in any order. A row that is
-        negative or outside `shape` is padding, and so is one that repeats an earlier row.
-      shape: the grid; two to four ints, such as `(Z, Y, X)`.
-      kernel_size: an int, or one for each axis.
-      stride: the step between windows; an int, or one for each axis.
-      padding: the cells cut from both ends of each axis; an int, or one for each axis.
-      dilation: the distance between taps; an int, or one for each axis.
-      output_padding: the cells added at the far end of each axis; an int, or one for each axis.
-      capacity: the output's rows. With 0, the map only counts them in `dropped`.
-      on_overflow: "warn" reports dropped and repeated rows outside `jit` and under `checkify`;
-        "ignore" does not.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      coords: The integer cell of each row, such as `(batch, z, y, x)`, in any order. A row with a
+        coordinate that is negative or outside `shape` is padding, and so is a row that repeats an
+        earlier one.
+      shape: The size of the grid: two to four static ints, such as `(Z, Y, X)`.
+      kernel_size: An int, or one for each axis.
+      stride: The step between windows. An int, or one for each axis.
+      padding: The cells cut from both ends of each axis. An int, or one for each axis.
+      dilation: The distance between taps. An int, or one for each axis.
+      output_padding: The cells added at the far end of each axis. An int, or one for each axis.
+      capacity: The static number of output rows. With 0, the map only counts them, in `dropped`.
+      on_overflow: `"warn"` reports dropped and repeated rows with a warning outside `jit` and an
+        error under `checkify`. `"ignore"` does not.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Returns:
-      A `KernelMap` with new rows, ordered as those of `conv_map`.
+      A `KernelMap` whose rows ascend by their coords, with padding (-1) last. Those that do not fit
+      are counted in `dropped`.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> up = transposed_map([[0, 0, 0, 1]], (1, 1, 2), (1, 1, 2), stride=(1, 1, 2), capacity=2)
-    >>> up.coords.tolist(), up.shape
-    ([[0, 0, 0, 2], [0, 0, 0, 3]], (1, 1, 4))
+    Examples:
+      >>> up = transposed_map([[0, 0, 0, 1]], (1, 1, 2), (1, 1, 2), stride=(1, 1, 2), capacity=2)
+      >>> up.coords.tolist(), up.shape
+      ([[0, 0, 0, 2], [0, 0, 0, 3]], (1, 1, 4))
     """
     op = "transposed_map"
     shape = _geometry.grid_shape(op, shape)

@@ -1,6 +1,6 @@
 """Max and average pooling over a kernel map."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -78,59 +78,68 @@ def _run(
 
 @operation("features", "kernel_map")
 def max_pool(
-    features: ArrayLike | SparseTensor,
+    features: Annotated[ArrayLike, "rows channels"] | SparseTensor,
     kernel_map: KernelMap,
     *,
     implementation: Implementation = None,
-) -> Any:
-    """The largest of each output's active inputs.
+) -> Annotated[Any, "out_rows channels"]:
+    """Takes the maximum over the occupied cells in each output's window.
 
-    NaN wins. Among equal inputs the gradient goes to the first row, the same way on every run.
+    A NaN input gives NaN. Among equal inputs, the gradient goes to the first row.
 
     Args:
-      features: floats `[N, C]`, or a `SparseTensor`.
-      kernel_map: built for the rows of `features`.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      features: The float features of the input rows, or a tensor that holds them.
+      kernel_map: A map that was built for the rows of `features`.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Returns:
-      `[M, C]` on the map's output rows, or a tensor if given one. A row with no input is 0.
+      The features of the map's output rows, with 0 for a row that has no input. If `features` is a
+      `SparseTensor`, so is the result.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> from jax_ext.sparse import conv_map
-    >>> down = conv_map([[0, 0, 0, 0], [0, 1, 1, 1]], (2, 2, 2), 2, stride=2, capacity=2)
-    >>> max_pool(jnp.array([[-3.0], [-1.0]]), down).tolist()
-    [[-1.0], [0.0]]
+    Examples:
+      >>> from jax_ext.sparse import conv_map
+      >>> down = conv_map([[0, 0, 0, 0], [0, 1, 1, 1]], (2, 2, 2), 2, stride=2, capacity=2)
+      >>> max_pool(jnp.array([[-3.0], [-1.0]]), down).tolist()
+      [[-1.0], [0.0]]
     """
     return _run("max_pool", "max", features, kernel_map, implementation)
 
 
 @operation("features", "kernel_map")
 def avg_pool(
-    features: ArrayLike | SparseTensor,
+    features: Annotated[ArrayLike, "rows channels"] | SparseTensor,
     kernel_map: KernelMap,
     *,
     implementation: Implementation = None,
-) -> Any:
-    """The mean of each output's active inputs.
+) -> Annotated[Any, "out_rows channels"]:
+    """Takes the mean over the occupied cells in each output's window.
 
-    Sums accumulate in at least float32, and have the same bits on every run.
+    Empty cells do not count towards the divisor. Sums accumulate in at least float32, and have the
+    same bits on every run.
 
     Args:
-      features: floats `[N, C]`, or a `SparseTensor`.
-      kernel_map: built for the rows of `features`.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      features: The float features of the input rows, or a tensor that holds them.
+      kernel_map: A map that was built for the rows of `features`.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Returns:
-      `[M, C]` on the map's output rows, or a tensor if given one. A row with no input is 0.
+      The features of the map's output rows, with 0 for a row that has no input. If `features` is a
+      `SparseTensor`, so is the result.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> from jax_ext.sparse import conv_map
-    >>> down = conv_map([[0, 0, 0, 0], [0, 1, 1, 1]], (2, 2, 2), 2, stride=2, capacity=2)
-    >>> avg_pool(jnp.array([[-3.0], [-1.0]]), down).tolist()
-    [[-2.0], [0.0]]
+    Examples:
+      >>> from jax_ext.sparse import conv_map
+      >>> down = conv_map([[0, 0, 0, 0], [0, 1, 1, 1]], (2, 2, 2), 2, stride=2, capacity=2)
+      >>> avg_pool(jnp.array([[-3.0], [-1.0]]), down).tolist()
+      [[-2.0], [0.0]]
     """
     return _run("avg_pool", "mean", features, kernel_map, implementation)

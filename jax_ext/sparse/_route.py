@@ -1,4 +1,9 @@
-"""One direction of a kernel map, in the layout that the kernels read."""
+"""Neighbour tables, in the layout that the kernels read.
+
+A *tap* is one offset of the convolution's kernel. A *route* is one direction of a kernel map: a
+neighbour table, with the order of its rows and masks of the taps in use. The *back* route leads the
+opposite way, for the gradient of the features and for inverse convolutions.
+"""
 
 from typing import Any, NamedTuple
 
@@ -16,8 +21,9 @@ BACK = "back_"  # prefixes the operands that hold the opposite direction
 class Route(NamedTuple):
     """For each row to be written, the row to read through each tap.
 
-    Rows are listed in *places*. Any order gives the same results; the CUDA kernels choose one in
-    which neighbouring places use the same taps, so that a convolution can skip the others.
+    The rows may be listed in any order, and a position in that order is called a *place*. The
+    order does not affect results. The CUDA kernels choose one in which neighbouring places use the
+    same taps, so that a convolution can skip the other taps.
     """
 
     table: Array  # int32 [taps, places]: the row to read, or -1

@@ -1,5 +1,7 @@
 """Making a tensor's rows fewer or more."""
 
+from typing import Annotated
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -16,31 +18,35 @@ from jax_ext.sparse._tensor import SparseTensor, check_tensor
 @operation("x", "keep")
 def prune(
     x: SparseTensor,
-    keep: ArrayLike,
+    keep: Annotated[ArrayLike, "rows"],
     *,
     capacity: int,
     on_overflow: OnOverflow = "warn",
     implementation: Implementation = None,
 ) -> SparseTensor:
-    """The rows of `x` where `keep` is true, in their old order and with padding last.
+    """Keeps the rows of a tensor where `keep` is true, in their old order and with padding last.
 
     Args:
-      x: a tensor of `N` rows.
-      keep: bool `[N]`. Padding is never kept.
-      capacity: the rows to return. Those past it are added to the tensor's `dropped`.
-      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`; "ignore" does
-        not.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      x: The tensor to prune.
+      keep: A boolean for each row. Padding is never kept.
+      capacity: The static number of rows to return. Rows past it are counted in the result's
+        `dropped`.
+      on_overflow: `"warn"` reports dropped rows with a warning outside `jit` and an error under
+        `checkify`. `"ignore"` does not.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Returns:
       A tensor of `capacity` rows on the same grid.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> x = SparseTensor([[1.0], [2.0], [3.0]], [[0, 0, 0], [0, 0, 1], [0, 1, 1]], (2, 2))
-    >>> prune(x, x.features[:, 0] > 1, capacity=2).coords.tolist()
-    [[0, 0, 1], [0, 1, 1]]
+    Examples:
+      >>> x = SparseTensor([[1.0], [2.0], [3.0]], [[0, 0, 0], [0, 0, 1], [0, 1, 1]], (2, 2))
+      >>> prune(x, x.features[:, 0] > 1, capacity=2).coords.tolist()
+      [[0, 0, 1], [0, 1, 1]]
     """
     op = "prune"
     checks.implementation(op, implementation)
@@ -72,26 +78,30 @@ def union(
     on_overflow: OnOverflow = "warn",
     implementation: Implementation = None,
 ) -> SparseTensor:
-    """The sum of two tensors on one grid, with a row for each cell that either has.
+    """Adds two tensors on one grid, giving a row for each cell that either has.
 
     Args:
-      a: a tensor.
-      b: another, of the same `shape` and channels, with any rows.
-      capacity: the rows to return. Those past it are added to the tensor's `dropped`.
-      on_overflow: "warn" reports dropped rows outside `jit` and under `checkify`; "ignore" does
-        not.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      a: A tensor.
+      b: A tensor of the same `shape` and channels, with any rows.
+      capacity: The static number of rows to return. Rows past it are counted in the result's
+        `dropped`.
+      on_overflow: `"warn"` reports dropped rows with a warning outside `jit` and an error under
+        `checkify`. `"ignore"` does not.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Returns:
       A tensor of `capacity` rows, which ascend by their coords, with padding last.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> a = SparseTensor([[1.0], [2.0]], [[0, 0, 1], [0, 0, 0]], (2, 2))
-    >>> b = SparseTensor([[10.0], [20.0]], [[0, 0, 1], [0, 1, 1]], (2, 2))
-    >>> union(a, b, capacity=4).features.tolist()
-    [[2.0], [11.0], [20.0], [0.0]]
+    Examples:
+      >>> a = SparseTensor([[1.0], [2.0]], [[0, 0, 1], [0, 0, 0]], (2, 2))
+      >>> b = SparseTensor([[10.0], [20.0]], [[0, 0, 1], [0, 1, 1]], (2, 2))
+      >>> union(a, b, capacity=4).features.tolist()
+      [[2.0], [11.0], [20.0], [0.0]]
     """
     op = "union"
     checks.implementation(op, implementation)

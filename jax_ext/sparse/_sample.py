@@ -1,5 +1,7 @@
 """Reading a tensor at given cells, or between them."""
 
+from typing import Annotated
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,25 +17,33 @@ from jax_ext.sparse._tensor import SparseTensor, check_tensor
 
 
 @operation("x", "coords")
-def lookup(x: SparseTensor, coords: ArrayLike, *, implementation: Implementation = None) -> Array:
-    """Find cells among the rows of a tensor.
+def lookup(
+    x: SparseTensor,
+    coords: Annotated[ArrayLike, "*queries 1+rank"],
+    *,
+    implementation: Implementation = None,
+) -> Annotated[Array, "*queries"]:
+    """Finds cells among the rows of a tensor.
 
     `scatter.gather(x.features, rows)` then gives their features, with zeros for absent cells.
 
     Args:
-      x: the tensor to search.
-      coords: integers `[..., 1 + rank]`, in the columns of `x.coords`.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      x: The tensor to search.
+      coords: The integer cells to find, with the same columns as `x.coords`.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Returns:
-      int32 `[...]`: the row that holds each cell, or -1.
+      The int32 row that holds each cell, or -1.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> x = SparseTensor([[5.0], [7.0]], [[0, 0, 0], [0, 1, 1]], (2, 2))
-    >>> lookup(x, [[0, 1, 1], [0, 1, 0]]).tolist()
-    [1, -1]
+    Examples:
+      >>> x = SparseTensor([[5.0], [7.0]], [[0, 0, 0], [0, 1, 1]], (2, 2))
+      >>> lookup(x, [[0, 1, 1], [0, 1, 0]]).tolist()
+      [1, -1]
     """
     op = "lookup"
     checks.implementation(op, implementation)
@@ -46,33 +56,39 @@ def lookup(x: SparseTensor, coords: ArrayLike, *, implementation: Implementation
 @operation("x", "positions")
 def interpolate(
     x: SparseTensor,
-    positions: ArrayLike,
+    positions: Annotated[ArrayLike, "*queries 1+rank"],
     *,
     normalize: bool = False,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """Multilinear samples of a tensor. Features and positions get gradients.
+) -> Annotated[Array, "*queries channels"]:
+    """Samples a tensor between its cells, by multilinear interpolation.
+
+    The arithmetic is in at least float32. Gradients reach the features and the positions.
 
     Args:
-      x: the tensor to sample.
-      positions: `[..., 1 + rank]` in the columns and units of `x.coords`, the batch first. A row's
-        features sit exactly at its coords, and absent cells count as 0. A position with NaN, inf or
-        a negative batch is padding.
-      normalize: divides by the weight of the cells that are present, so that a constant stays
-        constant at the edge of a surface. Where none is, the result is 0.
-      deterministic: makes the gradient of the features the same bits on every run.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      x: The tensor to sample.
+      positions: Where to sample, in the columns and units of `x.coords`, with the batch index
+        first. A row's features sit exactly at its coords, and absent cells count as 0. A position
+        with NaN, inf or a negative batch index is padding.
+      normalize: Whether to divide by the total weight of the cells that are present, so that a
+        constant field stays constant at the edge of a surface. Where no cell is present, the result
+        is 0.
+      deterministic: Whether the gradient of the features must have the same bits on every run.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Returns:
-      `[..., C]` in the dtype of `x.features`.
+      The samples, in the dtype of `x.features`.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> x = SparseTensor([[4.0], [8.0]], [[0, 0, 0], [0, 0, 1]], (2, 2))
-    >>> interpolate(x, [[0, 0, 0.25], [0, 0.5, 0.25]]).tolist()
-    [[5.0], [2.5]]
+    Examples:
+      >>> x = SparseTensor([[4.0], [8.0]], [[0, 0, 0], [0, 0, 1]], (2, 2))
+      >>> interpolate(x, [[0, 0, 0.25], [0, 0.5, 0.25]]).tolist()
+      [[5.0], [2.5]]
     """
     op = "interpolate"
     checks.implementation(op, implementation)

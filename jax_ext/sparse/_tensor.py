@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -59,41 +59,46 @@ def _first_rows(
 @container
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
 class SparseTensor:
-    """Features on a few cells of a grid: what the layers of `jax_ext.nnx` take and give. A pytree.
+    """Features on the occupied cells of a grid, which the layers of `jax_ext.nnx` take and return.
 
-    It carries the kernel maps that were built for its rows, so layers share them unasked. It also
-    carries a static history of the strided layers, prunes and unions that made its rows. Mixing
-    tensors of different histories is an error while tracing.
+    A tensor is a pytree. It carries the kernel maps that were built for its rows, so that layers
+    share them automatically. It also carries a static history of the strided layers, prunes and
+    unions that made its rows. Combining tensors of different histories is an error while tracing.
 
     Args:
-      features: floats `[N, C]`.
-      coords: integers `[N, 1 + rank]`, such as `(batch, z, y, x)`, in any order. A row that is
-        negative or outside `shape` is padding, and so is one that repeats an earlier row.
-      shape: the grid; two to four ints, such as `(Z, Y, X)`.
-      offset: an int, or one for each axis, to add to `coords`. It brings negative ones in.
-      on_overflow: "warn" reports repeated rows, and rows outside the grid whose batch is not
-        negative, outside `jit` and under `checkify`.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      features: The float features of each row.
+      coords: The integer cell of each row, such as `(batch, z, y, x)`, in any order. A row with a
+        coordinate that is negative or outside `shape` is padding, and so is a row that repeats an
+        earlier one.
+      shape: The size of the grid: two to four static ints, such as `(Z, Y, X)`.
+      offset: An int, or one for each axis, to add to the spatial coords. Use it to bring negative
+        coords into the grid.
+      on_overflow: `"warn"` reports repeated rows, and rows outside the grid whose batch is not
+        negative, with a warning outside `jit` and an error under `checkify`. `"ignore"` does not.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Attributes:
-      features: 0 for padding.
-      coords: int32; -1 for padding.
-      valid: bool `[N]`, false for padding.
-      dropped: how many rows did not fit a capacity on the way to this tensor.
-      shape: static.
+      features: The features of each row, with 0 for padding.
+      coords: The int32 cell of each row, `offset` included, with -1 for padding.
+      valid: False for the rows that are padding.
+      dropped: The number of rows that did not fit a capacity on the way to this tensor.
+      shape: The static size of the grid.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> x = SparseTensor([[-1.0], [2.0], [9.0]], [[0, 0, 0], [0, 1, 1], [-1, -1, -1]], (2, 2))
-    >>> (x + x.map(jnp.abs)).to_dense(batch_size=1)[0, ..., 0].tolist()
-    [[0.0, 0.0], [0.0, 4.0]]
+    Examples:
+      >>> x = SparseTensor([[-1.0], [2.0], [9.0]], [[0, 0, 0], [0, 1, 1], [-1, -1, -1]], (2, 2))
+      >>> (x + x.map(jnp.abs)).to_dense(batch_size=1)[0, ..., 0].tolist()
+      [[0.0, 0.0], [0.0, 4.0]]
     """
 
-    features: Array
-    coords: Array
-    valid: Array
-    dropped: Array
+    features: Annotated[Array, "rows channels"]
+    coords: Annotated[Array, "rows 1+rank"]
+    valid: Annotated[Array, "rows"]
+    dropped: Annotated[Array, ""]
     _within: dict[str, KernelMap] = dataclasses.field(repr=False)  # the submanifold maps
     _origin: KernelMap | None = dataclasses.field(repr=False)  # the map that made these rows
     shape: Ints = dataclasses.field(metadata=STATIC)
@@ -101,11 +106,11 @@ class SparseTensor:
 
     def __init__(
         self,
-        features: ArrayLike,
-        coords: ArrayLike,
+        features: Annotated[ArrayLike, "rows channels"],
+        coords: Annotated[ArrayLike, "rows 1+rank"],
         shape: Sequence[int],
         *,
-        offset: ArrayLike | Sequence[int] | None = None,
+        offset: Annotated[ArrayLike, "#rank"] | Sequence[int] | None = None,
         on_overflow: OnOverflow = "warn",
         implementation: Implementation = None,
         **_fields: Any,
@@ -120,22 +125,34 @@ class SparseTensor:
         vars(self).update(arrays, shape=grid, _within={}, _origin=None, _history=())
 
     def map(self, f: Callable[..., ArrayLike], *others: "SparseTensor") -> "SparseTensor":
-        """The same rows with the features `f(features)`.
+        """Applies a function to the features, and keeps the rows.
 
         Args:
-          f: takes `features` `[N, C]`, then those of `others`, and gives floats `[N, any]`.
-          *others: tensors that have the same rows as this one.
+          f: Takes this tensor's features, `[rows, channels]`, followed by those of `others`. It
+            returns floats with as many rows and any number of channels.
+          *others: Tensors that have the same rows as this one.
 
         Returns:
           A tensor on the same rows. Its padding stays 0.
 
         Raises:
-          ValueError: the tensors do not have the same rows, or `f` changes their number.
+          ValueError: If the tensors do not have the same rows, or `f` changes their number.
         """
         return self._combine("SparseTensor.map", f, others)
 
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
-        """The sum of two tensors on the same rows. `union` adds tensors on different ones."""
+        """Adds two tensors that have the same rows. `union` adds tensors whose rows differ.
+
+        Args:
+          other: A tensor with the same rows and channels.
+
+        Returns:
+          A tensor on the same rows.
+
+        Raises:
+          ValueError: If the rows or the channels differ. Under plain `jit`, coords that differ only
+            in their values cannot raise, and give NaN features instead.
+        """
         if not isinstance(other, SparseTensor):
             return NotImplemented
         op = "SparseTensor +"
@@ -149,8 +166,23 @@ class SparseTensor:
         *,
         on_overflow: OnOverflow = "warn",
         implementation: Implementation = None,
-    ) -> Array:
-        """`[batch_size, *shape, C]`, with zeros in the other cells. See `sparse.to_dense`."""
+    ) -> Annotated[Array, "batch_size *shape channels"]:
+        """Writes each row to its cell in a dense grid of zeros.
+
+        Args:
+          batch_size: The number of scans in the result. Rows with a higher batch index are left
+            out.
+          on_overflow: `"warn"` reports rows past `batch_size` with a warning outside `jit` and an
+            error under `checkify`. `"ignore"` does not.
+          implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"`
+            or `"jnp"` forces one of the two.
+
+        Returns:
+          The grid, with channels last.
+
+        Raises:
+          ValueError: If the grid would have `2**31` cells or more.
+        """
         options: dict[str, Any] = dict(on_overflow=on_overflow, implementation=implementation)
         return to_dense(self.features, self.coords, self.shape, batch_size, **options)
 
@@ -176,7 +208,7 @@ class SparseTensor:
         (features,) = checks.floats(op, **{"the result": features})
         checks.shape(op, "the result", features, [len(self.valid), "C"], "to keep the rows")
         for other in others:
-            features = self._unless_moved(op, other.coords, features)
+            features = self._require_same_coords(op, other.coords, features)
         with _jax.standard_promotion():
             features = jnp.where(self.valid[:, None], features, 0)
         return dataclasses.replace(self, features=features, dropped=dropped, _within=within)
@@ -186,7 +218,7 @@ class SparseTensor:
         return f"on a grid of {self.shape}{steps}"
 
     @_jax.standard_promotion()
-    def _unless_moved(self, op: str, coords: Array, features: Array) -> Array:
+    def _require_same_coords(self, op: str, coords: Array, features: Array) -> Array:
         """`features`, if `coords` are this tensor's own.
 
         Two scans, or two prunes of one, have equal histories, so only their values tell them
@@ -245,7 +277,7 @@ class SparseTensor:
             kernel_map = self._origin_from(op, onto, window["kernel_size"]).inverse()
         else:
             kernel_map = self._map_from(op, onto, implementation, window).inverse()
-        features = onto._unless_moved(op, kernel_map.coords, run(self.features, kernel_map))
+        features = onto._require_same_coords(op, kernel_map.coords, run(self.features, kernel_map))
         dropped = jnp.maximum(self.dropped, onto.dropped)
         return dataclasses.replace(onto, features=features, dropped=dropped)
 
@@ -297,7 +329,9 @@ def over_map(
             f"{op}: kernel_map was built for a grid of {source.shape}, but the tensor is "
             f"{x._describe()}"
         )
-    features = x._unless_moved(op, jnp.where(source.valid[:, None], source.coords, -1), features)
+    features = x._require_same_coords(
+        op, jnp.where(source.valid[:, None], source.coords, -1), features
+    )
     if kernel_map._input is None:
         return x._with_features(features)
     out = x._through(f"a map of kernel_size={kernel_map.kernel_size}", kernel_map, features)
@@ -306,21 +340,22 @@ def over_map(
 
 @operation("tensors")
 def concatenate(tensors: Sequence[SparseTensor]) -> SparseTensor:
-    """The channels of tensors that have the same rows, side by side, as for a U-Net's skips.
+    """Concatenates the channels of tensors that have the same rows, as a skip connection does.
 
     Args:
-      tensors: a list of at least one.
+      tensors: A list of at least one tensor.
 
     Returns:
       A tensor on the same rows, with the channels of them all.
 
     Raises:
-      TypeError: `tensors` is not a list of `SparseTensor`.
-      ValueError: the tensors do not have the same rows.
+      TypeError: If `tensors` is not a list of `SparseTensor`.
+      ValueError: If the tensors do not have the same rows.
 
-    >>> x = SparseTensor([[1.0]], [[0, 0, 0, 0]], (1, 1, 1))
-    >>> concatenate([x, x + x]).features.tolist()
-    [[1.0, 2.0]]
+    Examples:
+      >>> x = SparseTensor([[1.0]], [[0, 0, 0, 0]], (1, 1, 1))
+      >>> concatenate([x, x + x]).features.tolist()
+      [[1.0, 2.0]]
     """
     op = "concatenate"
     if not isinstance(tensors, Sequence) or not tensors:

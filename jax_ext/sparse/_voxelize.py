@@ -1,7 +1,7 @@
 """From points to the distinct cells that hold them."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,13 +24,21 @@ _REDUCTIONS = {"mean": scatter.segment_mean, "sum": scatter.segment_sum, "max": 
 
 @container
 class Voxels(NamedTuple):
-    """What `voxelize` returns. Rows ascend by their coords, with padding last."""
+    """The result of `voxelize`. Rows ascend by their coords, with padding last.
 
-    features: Array  # [capacity, C]; 0 for padding
-    coords: Array  # int32 [capacity, 1 + rank], such as (batch, z, y, x); -1 for padding
-    valid: Array  # bool [capacity]
-    point_to_voxel: Array  # int32 [P]: each point's row, or -1 if it was left out
-    dropped: Array  # the voxels that did not fit
+    Attributes:
+      features: The merged features of each voxel, with 0 for padding.
+      coords: The int32 cell of each voxel, such as `(batch, z, y, x)`, with -1 for padding.
+      valid: False for the rows that are padding.
+      point_to_voxel: The int32 row of each point's voxel, or -1 if the point was left out.
+      dropped: The number of voxels that did not fit the capacity.
+    """
+
+    features: Annotated[Array, "capacity channels"]
+    coords: Annotated[Array, "capacity 1+rank"]
+    valid: Annotated[Array, "capacity"]
+    point_to_voxel: Annotated[Array, "points"]
+    dropped: Annotated[Array, ""]
 
 
 def _per_axis(name: str, value: Any, dtype: Any, rank: int) -> Array:
@@ -87,54 +95,59 @@ _first_points = Kernel(
 
 @operation("points", "features", "lower", "voxel_size", "batch", on_host=_on_host)
 def voxelize(
-    points: ArrayLike,
-    features: ArrayLike,
+    points: Annotated[ArrayLike, "points rank"],
+    features: Annotated[ArrayLike, "points channels"],
     *,
-    lower: Any,
-    voxel_size: Any,
+    lower: Annotated[Any, "#rank"],
+    voxel_size: Annotated[Any, "#rank"],
     shape: Sequence[int],
     capacity: int,
-    batch: ArrayLike | None = None,
+    batch: Annotated[ArrayLike, "points"] | None = None,
     reduce: Literal["mean", "sum", "max"] = "mean",
     max_points: int | None = None,
     on_overflow: OnOverflow = "warn",
     deterministic: bool = False,
     implementation: Implementation = None,
 ) -> Voxels:
-    """Merge the points in each cell `floor((point - lower) / voxel_size)` into one row.
+    """Merges the points in each cell, `floor((point - lower) / voxel_size)`, into one row.
 
-    Cells are found, and sums accumulate, in at least float32. Gradients reach `features`.
-    `lower` is subtracted from float64 NumPy points in float64, so map coordinates stay exact.
-    `jit` rounds its arguments to float32 first: subtract the origin before passing points to it.
+    Cells are found, and sums accumulate, in at least float32. Gradients reach `features`. Outside
+    `jit`, `lower` is subtracted from float64 NumPy points in float64, so map coordinates stay
+    exact. `jit` rounds its arguments to float32 first, so subtract an origin before passing points
+    to it.
 
     Args:
-      points: `[P, 3]` as `(x, y, z)`. One that is NaN or outside the grid is left out.
-      features: floats `[P, C]`.
-      lower: the grid's lowest corner, `(x, y, z)`.
-      voxel_size: `(x, y, z)`, or one number.
-      shape: the grid, `(Z, Y, X)`. With `(Y, X)` or `(T, Z, Y, X)`, points, `lower` and
+      points: Positions, as `(x, y, z)`. A point that is NaN or outside the grid is left out.
+      features: The float features of each point.
+      lower: The grid's lowest corner, as `(x, y, z)` or one number.
+      voxel_size: The size of a cell, as `(x, y, z)` or one number.
+      shape: The grid, `(Z, Y, X)`. With `(Y, X)` or `(T, Z, Y, X)`, points, `lower` and
         `voxel_size` are `(x, y)` or `(x, y, z, t)`.
-      capacity: the rows to return. Voxels past it are counted in `dropped`.
-      batch: integers `[P]`, each point's scan; 0 by default. A negative one leaves the point out.
-      reduce: how the features of a voxel's points are merged.
-      max_points: merges only the first so many points of each voxel, as spconv's voxeliser does.
-        The others still have their voxel in `point_to_voxel`.
-      on_overflow: "warn" reports dropped voxels outside `jit` and under `checkify`.
-      deterministic: makes the kernels give the same bits on every run.
-      implementation: None for the kernels on a GPU and jnp elsewhere, "cuda" or "jnp".
+      capacity: The static number of rows to return. Voxels past it are counted in `dropped`.
+      batch: The index of each point's scan, by default 0. A negative one leaves the point out.
+      reduce: How the features of a voxel's points are merged.
+      max_points: If given, only the first `max_points` points of each voxel are merged, as in
+        spconv's CPU voxeliser. The others still have their voxel in `point_to_voxel`.
+      on_overflow: `"warn"` reports dropped voxels with a warning outside `jit` and an error under
+        `checkify`. `"ignore"` does not.
+      deterministic: Whether the kernels must give the same bits on every run.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Returns:
-      `Voxels`, with `features` `[capacity, C]` and `coords` `[capacity, 1 + rank]`.
+      The voxels, with the row that each point went to.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> points = jnp.array([[2.5, 0.0, 0.0], [0.1, 0.2, 0.3], [0.4, 0.5, 0.6]])
-    >>> voxels = voxelize(
-    ...     points, [[7.0], [1.0], [3.0]], lower=0, voxel_size=1, shape=(1, 1, 4), capacity=3
-    ... )
-    >>> voxels.features.tolist(), voxels.point_to_voxel.tolist()
-    ([[2.0], [7.0], [0.0]], [1, 0, 0])
+    Examples:
+      >>> points = jnp.array([[2.5, 0.0, 0.0], [0.1, 0.2, 0.3], [0.4, 0.5, 0.6]])
+      >>> voxels = voxelize(
+      ...     points, [[7.0], [1.0], [3.0]], lower=0, voxel_size=1, shape=(1, 1, 4), capacity=3
+      ... )
+      >>> voxels.features.tolist(), voxels.point_to_voxel.tolist()
+      ([[2.0], [7.0], [0.0]], [1, 0, 0])
     """
     checks.implementation(_OP, implementation)
     checks.one_of(_OP, "reduce", reduce, _REDUCTIONS)

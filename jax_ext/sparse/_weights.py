@@ -1,6 +1,7 @@
 """Other libraries' weights in this one's layout."""
 
 import math
+from typing import Annotated
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,22 +14,26 @@ from jax_ext.sparse._geometry import AXES, per_axis
 
 
 @operation("weight")
-def weight_from_spconv(weight: ArrayLike, *, stride: PerAxis = 1) -> Array:
-    """An spconv 2 weight in this library's layout.
+def weight_from_spconv(
+    weight: Annotated[ArrayLike, "out_channels *kernel_size in_channels"], *, stride: PerAxis = 1
+) -> Annotated[Array, "*kernel_size in_channels out_channels"]:
+    """Converts the weight of an spconv 2 convolution to this library's layout.
 
     Args:
-      weight: `[Cout, kZ, kY, kX, Cin]`, or with two or four kernel axes.
-      stride: the layer's own. spconv reads the weight of a 1 x 1 x 1 layer of stride 1 reshaped
-        rather than transposed, and so does this.
+      weight: The layer's `weight`, with two to four kernel axes.
+      stride: The layer's stride. spconv reshapes the weight of a 1 x 1 x 1 layer of stride 1,
+        rather than transposing it, and so does this function.
 
     Returns:
-      `[kZ, kY, kX, Cin, Cout]`.
+      The weight for `conv`, or the `kernel` of a layer.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> weight_from_spconv(jnp.zeros((32, 3, 3, 3, 16))).shape
-    (3, 3, 3, 16, 32)
+    Examples:
+      >>> weight_from_spconv(jnp.zeros((32, 3, 3, 3, 16))).shape
+      (3, 3, 3, 16, 32)
     """
     op = "weight_from_spconv"
     weight = checks.array(op, "weight", weight)
@@ -41,22 +46,30 @@ def weight_from_spconv(weight: ArrayLike, *, stride: PerAxis = 1) -> Array:
 
 
 @operation("kernel")
-def weight_from_minkowski(kernel: ArrayLike, kernel_size: PerAxis) -> Array:
-    """A MinkowskiEngine 0.5 `kernel` as `[*kernel_size, Cin, Cout]`, for coords in its order.
+def weight_from_minkowski(
+    kernel: Annotated[ArrayLike, "*taps_and_channels"], kernel_size: PerAxis
+) -> Annotated[Array, "*kernel_size in_channels out_channels"]:
+    """Converts the `kernel` of a MinkowskiEngine 0.5 convolution to this library's layout.
+
+    The result is for coords whose columns are in the order that the layer was trained with.
 
     Args:
-      kernel: `[taps, Cin, Cout]` of a convolution or a transposed one, `[Cin, Cout]` of one with a
-        single tap, or `[taps, C]` of a channelwise one with several, which becomes depthwise.
-      kernel_size: the layer's own, two to four ints. One int stands for three.
+      kernel: `[taps, in_channels, out_channels]` for an ordinary or a transposed convolution,
+        `[in_channels, out_channels]` for one with a single tap, or `[taps, channels]` for a
+        channelwise one with several taps.
+      kernel_size: The layer's kernel size, as two to four ints. A single int is for a 3-D grid.
 
     Returns:
-      `[*kernel_size, Cin, Cout]`, with `Cin` of 1 for a channelwise kernel.
+      The weight for `conv`, or the `kernel` of a layer. A channelwise kernel becomes a depthwise
+      one, whose `in_channels` is 1.
 
     Raises:
-      TypeError, ValueError: an argument has the wrong type, shape or value.
+      TypeError: If an argument has the wrong type or dtype.
+      ValueError: If an argument has the wrong shape or value.
 
-    >>> weight_from_minkowski(jnp.arange(6.0).reshape(6, 1, 1), (2, 3))[..., 0, 0].tolist()
-    [[0.0, 2.0, 4.0], [1.0, 3.0, 5.0]]
+    Examples:
+      >>> weight_from_minkowski(jnp.arange(6.0).reshape(6, 1, 1), (2, 3))[..., 0, 0].tolist()
+      [[0.0, 2.0, 4.0], [1.0, 3.0, 5.0]]
     """
     op = "weight_from_minkowski"
     kernel = checks.array(op, "kernel", kernel)
