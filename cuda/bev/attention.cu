@@ -1,5 +1,6 @@
-// Deformable attention, and its gradients by locations and weights. In each step, the lanes of a
-// query find the taps of one sample each, and then read those of all eight together.
+// Deformable attention, and its gradients with respect to the locations and the weights. In each
+// step, each of a query's eight lanes finds the taps of one sample, and then the lanes read the
+// taps of all eight samples together. attention.cuh defines the terms.
 #include "bev/attention.cuh"
 
 namespace jax_ext::bev {
@@ -8,7 +9,7 @@ namespace {
 // Lets the lanes of each query read what the others found. It lives in shared memory.
 template <typename Item>
 struct Exchange {
-  // Queries are innermost, with a spare one, so that neither writes nor reads share a bank.
+  // Queries are innermost, padded by one, so that neither writes nor reads have bank conflicts.
   Item items[kQueryLanes][kBlockQueries + 1];
 
   __device__ void put(const Item& item) {
@@ -69,8 +70,9 @@ __global__ void __launch_bounds__(kQueryThreads)
   if (row >= 0) rows.channels.store(out + row * s.channels + rows.channels.first, sum);
 }
 
-// Sums `dots(sample)` over a query's lanes for kCount samples from `first`, and leaves each lane
-// with the sum for its own. Halving the samples at each exchange takes 7 of them, not 24.
+// A reduce-scatter: sums `dots(sample)` over a query's lanes for kCount samples from `first`, and
+// leaves each lane with the sum for its own sample. Halving the number of samples at each exchange
+// takes 7 shuffles, where a separate reduction for each sample would take 24.
 template <int kCount, typename Fn>
 __device__ auto sum_for_own_sample(int first, Fn&& dots) {
   if constexpr (kCount == 1) {

@@ -66,7 +66,7 @@ struct Sampling {
     return blocks_for(int64_t{batch} * heads * slabs * ceil_div(queries, kBlockQueries), 1);
   }
 
-  // A row is one head of one query. A row of -1, or a sample past the last, lies nowhere.
+  // A row is one head of one query. For a row of -1, or a sample past the last, no tap is inside.
   __device__ Sample<A> read(int64_t row, int sample) const {
     if (row < 0 || sample >= samples) return {A(NAN), A(NAN), 0};
     const int64_t at = row * samples + sample;

@@ -1,4 +1,5 @@
-// The gradient of deformable attention by its values: each tap adds `gain * d_out` to its pixel.
+// The gradient of deformable attention with respect to `value`. Each tap adds `gain * d_out` to its
+// pixel, where the gain is the attention weight times the bilinear weight.
 #include <cub/block/block_scan.cuh>
 
 #include "bev/attention.cuh"
@@ -34,7 +35,7 @@ struct BlockSort {
     return reinterpret_cast<int*>(buckets)[pixel & (kBuckets - 1)];
   }
 
-  // Any order of the buckets will do, so each thread takes those that spread over the banks.
+  // The order of the buckets does not matter, so they are assigned to avoid bank conflicts.
   __device__ Vec<int, 4>& own_buckets(int i) { return buckets[i * kThreads + threadIdx.x]; }
 
   __device__ void clear() {

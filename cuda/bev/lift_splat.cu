@@ -1,4 +1,5 @@
-// Pooling depth * context into cells without storing the product.
+// The forward pass of lift-splat: pooling depth * context into cells without storing the product.
+// There are two methods: a segmented sum over points sorted by cell, and sums down image columns.
 #include "bev/frustum.cuh"
 #include "common/atomics.cuh"
 #include "common/runs.cuh"
@@ -6,7 +7,7 @@
 namespace jax_ext::bev {
 namespace {
 
-// A sum over each cell's run of points, whose rows are made as they are read.
+// The segmented sum over each cell's sorted points. Each product is formed as it is read.
 template <typename T, int V>
 struct Splat : Summing<T, V> {
   using State = typename Summing<T, V>::State;
@@ -46,8 +47,9 @@ void splat_runs(Call& call, const Frustum& frustum) {
 }
 
 // Seen from above, the pixels of an image column lie on nearly one line, so at each depth they fall
-// in one cell or a few. A group keeps a strip of a column's context rows in registers, sums while
-// the cell stays the same, and adds atomically where it changes. No sort is needed.
+// in one cell or a few. A strip is a few consecutive pixels of one column. A group of threads keeps
+// a strip's context rows in registers, sums while the cell stays the same, and adds atomically
+// where it changes. No sort is needed.
 constexpr int kStripRows = 16;
 constexpr int kStripDepths = 8;  // that one block covers
 constexpr int kStripPoints = kStripDepths * kStripRows;

@@ -1,6 +1,7 @@
-// The backward pass goes by pixel. A few lanes keep its context row and that row's gradient in
-// registers, and walk along its ray. A warp holds pixels of one image column, whose rays mostly
-// cross the same cells, so that they share their reads of the cells' gradients.
+// The backward pass of lift-splat, pixel by pixel. A few lanes keep a pixel's context row and that
+// row's gradient in registers, and walk along its ray, so no atomics are needed. A warp holds
+// pixels of one image column, whose rays mostly cross the same cells, so they share their reads of
+// the cells' gradients.
 #include "bev/patch.cuh"
 
 namespace jax_ext::bev {

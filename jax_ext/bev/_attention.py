@@ -1,7 +1,7 @@
 """Multi-scale deformable attention."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -111,42 +111,45 @@ def _level_sizes(op: str, level_shapes: Any) -> tuple[int, ...]:
 
 @operation("value", "locations", "weights")
 def deformable_attention(
-    value: ArrayLike,
+    value: Annotated[ArrayLike, "batch pixels heads channels"],
     level_shapes: Sequence[Sequence[int]],
-    locations: ArrayLike,
-    weights: ArrayLike,
+    locations: Annotated[ArrayLike, "batch queries heads levels points 2"],
+    weights: Annotated[ArrayLike, "batch queries heads levels points"],
     *,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """For each query and head, a weighted sum of bilinear samples of L feature maps.
+) -> Annotated[Array, "batch queries heads channels"]:
+    """Computes a weighted sum of bilinear samples of feature maps, for each query and head.
 
-    This is the multi-scale deformable attention of Deformable DETR (Zhu et al. 2021), which
+    This is the multi-scale deformable attention of Deformable DETR (Zhu et al., 2021), which
     BEVFormer uses. Sums are in at least float32, and no sampled value is stored. Gradients reach
     `value`, `locations` and `weights`.
 
     Args:
-      value: `[B, S, H, C]`: the pixels of each level in turn, row by row.
-      level_shapes: static `((h, w), ...)`, for up to 32 levels whose pixels number S.
-      locations: `[B, Q, H, L, P, 2]`: P points `(x, y)` on each level, from 0 to 1 across it. The
-        centre of pixel i is at `(i + 0.5) / size`, and pixels outside are 0. A location with NaN or
-        inf is padding. Its dtype does not change the result's, so keep it in float32.
-      weights: `[B, Q, H, L, P]`, already normalised. Cast them to the dtype of a half-precision
-        `value`, which they would otherwise promote.
-      deterministic: makes the kernels give the same bits on every run, for gradients too.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      value: The pixels of each level in turn, row by row.
+      level_shapes: The static size of each level, `((h, w), ...)`. There may be up to 32 levels,
+        and their pixels must add up to those of `value`.
+      locations: Where to sample, as `(x, y)` from 0 to 1 across the level. The centre of pixel `i`
+        is at `(i + 0.5) / size`, and pixels outside the level are 0. A location with NaN or inf is
+        padding. Its dtype does not affect the result's, so keep it in float32.
+      weights: The attention weights, already normalised. With a half-precision `value`, cast them
+        to its dtype, or they will promote the result.
+      deterministic: Whether the kernels must give the same bits on every run, for gradients too.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
+        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
 
     Returns:
-      `[B, Q, H, C]`, in the dtype that `value` and `weights` promote to.
+      The sums, in the dtype that `value` and `weights` promote to.
 
     Raises:
-      ValueError: if the shapes do not agree with each other and with `level_shapes`.
-      TypeError: if `level_shapes` is traced, or does not hold integers.
+      ValueError: If the shapes do not agree with each other and with `level_shapes`.
+      TypeError: If `level_shapes` is traced, or does not hold integers.
 
-    >>> value = jnp.array([2.0, 4.0]).reshape(1, 2, 1, 1)
-    >>> middle = jnp.full((1, 1, 1, 1, 1, 2), 0.5)
-    >>> deformable_attention(value, ((1, 2),), middle, jnp.ones((1, 1, 1, 1, 1))).item()
-    3.0
+    Examples:
+      >>> value = jnp.array([2.0, 4.0]).reshape(1, 2, 1, 1)
+      >>> middle = jnp.full((1, 1, 1, 1, 1, 2), 0.5)
+      >>> deformable_attention(value, ((1, 2),), middle, jnp.ones((1, 1, 1, 1, 1))).item()
+      3.0
     """
     op = "deformable_attention"
     value, weights = checks.floats(op, value=value, weights=weights)

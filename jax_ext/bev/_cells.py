@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -27,20 +27,19 @@ def static_sizes(op: str, name: str, value: Any, axes: str) -> tuple[int, ...]:
 @container
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The cells of a fixed rig, with their sort. It goes wherever cells go. Make one with `plan`.
+    """The cells of a fixed camera rig, sorted once for reuse.
+
+    Make one with `plan`, and pass it to any op in place of `cells`. It is a pytree.
 
     Attributes:
-      points: for each batch element, a plan of the flat cell of each point.
-      grid: static; (X, Y, Z).
-      collapse_z: static.
+      points: A `scatter.Plan` of each point's flat cell index, with a leading batch axis.
+      grid: The static size of the grid that it was made for, `(X, Y, Z)`.
+      collapse_z: The static `collapse_z` that it was made for.
     """
 
     points: scatter.Plan
     grid: tuple[int, ...] = dataclasses.field(metadata=STATIC)
     collapse_z: bool = dataclasses.field(metadata=STATIC)
-
-
-Cells = ArrayLike | Plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +73,7 @@ def _flat_cells(cells: Array, grid: tuple[int, ...], collapse_z: bool) -> Array:
     return jnp.where(inside, (y if collapse_z else z * ny + y) * nx + x, -1)
 
 
-def locate(op: str, cells: Cells, grid: Sequence[int], collapse_z: bool) -> Located:
+def locate(op: str, cells: ArrayLike | Plan, grid: Sequence[int], collapse_z: bool) -> Located:
     grid, collapse_z = (
         static_sizes(op, "grid", grid, "XYZ"),
         checks.static_bool(op, "collapse_z", collapse_z),
@@ -107,18 +106,31 @@ def locate(op: str, cells: Cells, grid: Sequence[int], collapse_z: bool) -> Loca
 
 @operation("cells")
 def plan(
-    cells: Cells,
+    cells: Annotated[ArrayLike, "batch *points 3"] | Plan,
     grid: Sequence[int],
     *,
     collapse_z: bool = True,
     implementation: Implementation = None,
 ) -> Plan:
-    """Sort the points of a fixed rig by cell, once. `cells` is `[B, ..., 3]`.
+    """Sorts the points of a fixed camera rig by cell, so that later calls need not.
 
-    The plan then stands for `cells` in ops that are given the same `grid` and `collapse_z`.
+    Args:
+      cells: The integer `(x, y, z)` cell of each point.
+      grid: The static size of the grid, `(X, Y, Z)`.
+      collapse_z: Whether to sum over z, which leaves the z axis out of the pooled grid.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
-    >>> plan([[[1, 0, 0], [0, 0, 0], [5, 0, 0]]], (2, 1, 1)).points.order
-    Array([[1, 0, 2]], dtype=int32)
+    Returns:
+      A plan that replaces `cells` in ops that are given the same `grid` and `collapse_z`.
+
+    Raises:
+      TypeError: If `cells` is not integers.
+      ValueError: If a shape is wrong, or the batch has `2**31` grid cells or more.
+
+    Examples:
+      >>> plan([[[1, 0, 0], [0, 0, 0], [5, 0, 0]]], (2, 1, 1)).points.order
+      Array([[1, 0, 2]], dtype=int32)
     """
     checks.implementation("plan", implementation)
     located = locate("plan", cells, grid, collapse_z)

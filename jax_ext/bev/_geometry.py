@@ -1,7 +1,7 @@
 """Where the points of camera frustums are, and which cells they fall in. Plain jnp."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -23,7 +23,7 @@ def _coordinates(op: str, **values: Any) -> list[Array]:
 
 
 def _inverse(matrix: Array) -> Array:
-    """Of 3 x 3 matrices, by cofactors, which XLA fuses; an LU decomposition needs a library."""
+    """Inverts 3 x 3 matrices by cofactors, which XLA fuses. LU would be a library call."""
     a, b, c = jnp.unstack(matrix, axis=-2)
     adjugate = jnp.stack([jnp.cross(b, c), jnp.cross(c, a), jnp.cross(a, b)], axis=-1)
     return adjugate / (a * adjugate[..., 0]).sum(-1)[..., None, None]
@@ -36,31 +36,39 @@ def _apply(matrix: Array, vectors: Array) -> Array:
 
 @operation("intrinsics", "cam_to_ego", "depths", "image_transform")
 def frustum_points(
-    intrinsics: ArrayLike,
-    cam_to_ego: ArrayLike,
-    depths: ArrayLike,
+    intrinsics: Annotated[ArrayLike, "batch cameras 3 3"],
+    cam_to_ego: Annotated[ArrayLike, "batch cameras 4 4"],
+    depths: Annotated[ArrayLike, "depths"],
     image_size: Sequence[int],
     feature_size: Sequence[int],
-    image_transform: ArrayLike | None = None,
-) -> Array:
-    """The ego position of each feature pixel at each depth: `[B, N, D, h, w, 3]`.
+    image_transform: Annotated[ArrayLike, "batch cameras 3 3"] | None = None,
+) -> Annotated[Array, "batch cameras depths h w 3"]:
+    """Computes the position, in the ego frame, of each feature pixel at each depth.
 
     Cameras have OpenCV's axes: x right, y down, z forward. Feature pixels sit at
-    `linspace(0, W - 1, w)` and `linspace(0, H - 1, h)`, as in Lift-Splat-Shoot. The result is in at
-    least float32, and differentiable.
+    `linspace(0, W - 1, w)` and `linspace(0, H - 1, h)`, as in Lift-Splat-Shoot (Philion and Fidler,
+    2020). This is plain jnp, and differentiable.
 
     Args:
-      intrinsics: `[B, N, 3, 3]`, of the original images.
-      cam_to_ego: `[B, N, 4, 4]`.
-      depths: `[D]`, along the camera's z.
-      image_size: static (H, W), after augmentation.
-      feature_size: static (h, w).
-      image_transform: `[B, N, 3, 3]`, from original homogeneous pixels to augmented ones.
+      intrinsics: The camera matrices of the original images.
+      cam_to_ego: The transforms from each camera's frame to the ego frame.
+      depths: Distances along the camera's z axis.
+      image_size: The static size `(H, W)` of the images, after augmentation.
+      feature_size: The static size `(h, w)` of the feature maps.
+      image_transform: The image augmentation, from original homogeneous pixel coordinates to
+        augmented ones.
 
-    >>> intrinsics, cam_to_ego = jnp.eye(3)[None, None], jnp.eye(4)[None, None]
-    >>> frustum_points(intrinsics, cam_to_ego, [2.0], (1, 4), (1, 2))[0, 0, 0, 0]
-    Array([[0., 0., 2.],
-           [6., 0., 2.]], dtype=float32)
+    Returns:
+      The `(x, y, z)` of each point, in at least float32.
+
+    Raises:
+      ValueError: If the shapes do not agree.
+
+    Examples:
+      >>> intrinsics, cam_to_ego = jnp.eye(3)[None, None], jnp.eye(4)[None, None]
+      >>> frustum_points(intrinsics, cam_to_ego, [2.0], (1, 4), (1, 2))[0, 0, 0, 0]
+      Array([[0., 0., 2.],
+             [6., 0., 2.]], dtype=float32)
     """
     op = "frustum_points"
     given = dict(intrinsics=intrinsics, cam_to_ego=cam_to_ego, depths=depths)
@@ -94,27 +102,36 @@ def _on_host(points: Any = None, lower: Any = None, cell_size: Any = 1, **_: Any
 
 @operation("points", "lower", "cell_size", on_host=_on_host)
 def to_cells(
-    points: ArrayLike,
-    lower: ArrayLike | Sequence[float],
-    cell_size: ArrayLike | Sequence[float],
+    points: Annotated[ArrayLike, "*points 3"],
+    lower: Annotated[ArrayLike, "#3"] | Sequence[float],
+    cell_size: Annotated[ArrayLike, "#3"] | Sequence[float],
     *,
     rounding: Literal["floor", "trunc"] = "floor",
-) -> Array:
-    """The int32 cell `(points - lower) / cell_size` of points `[..., 3]`, in at least float32.
+) -> Annotated[Array, "*points 3"]:
+    """Finds the grid cell of each point, by rounding `(points - lower) / cell_size`.
 
-    `lower` is the grid's corner and `cell_size` is positive; each is a number or (x, y, z). A
-    coordinate that is NaN or infinite gives -1, which is outside every grid.
+    The arithmetic is in at least float32. Outside `jit`, `lower` is subtracted from float64 NumPy
+    points in float64, so map coordinates stay exact. `jit` rounds its arguments to float32 first,
+    so subtract an origin before passing points to it.
 
-    `lower` is subtracted from float64 NumPy points in float64, so map coordinates stay exact.
-    `jit` rounds its arguments to float32 first: subtract the origin before passing points to it.
+    Args:
+      points: Positions, as `(x, y, z)`.
+      lower: The grid's lowest corner, as `(x, y, z)` or one number.
+      cell_size: The positive size of a cell, as `(x, y, z)` or one number.
+      rounding: `"floor"` rounds down. `"trunc"` rounds towards zero, so points less than one cell
+        below `lower` land in cell 0. Checkpoints of BEVDepth and BEVFusion need `"trunc"`.
 
-    "trunc" rounds towards zero, so points up to one cell below `lower` land in cell 0. BEVDepth
-    and BEVFusion do that, and their checkpoints need it.
+    Returns:
+      The int32 cells. A NaN or infinite coordinate gives -1, which is outside every grid.
 
-    >>> to_cells([-0.5, 2.5, jnp.nan], 0, 1)
-    Array([-1,  2, -1], dtype=int32)
-    >>> to_cells([-0.5, 2.5, jnp.nan], 0, 1, rounding="trunc")
-    Array([ 0,  2, -1], dtype=int32)
+    Raises:
+      ValueError: If a shape or option is wrong, or a concrete `cell_size` is not positive.
+
+    Examples:
+      >>> to_cells([-0.5, 2.5, jnp.nan], 0, 1)
+      Array([-1,  2, -1], dtype=int32)
+      >>> to_cells([-0.5, 2.5, jnp.nan], 0, 1, rounding="trunc")
+      Array([ 0,  2, -1], dtype=int32)
     """
     op = "to_cells"
     checks.one_of(op, "rounding", rounding, ("floor", "trunc"))

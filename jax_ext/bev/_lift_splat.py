@@ -1,7 +1,7 @@
 """Lifting image features along depth and pooling them, in one step."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,13 @@ from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel
 from jax_ext._core.operation import operation
-from jax_ext.bev._cells import Cells, locate
+from jax_ext.bev._cells import Plan, locate
 
 _VECTOR = {2: 8, 4: 4, 8: 1}  # how many values the kernels move at once, by the bytes of one
 
 
 def _reference(depth: Array, context: Array, ids: Array, size: int, **_: Any) -> Arrays:
-    """One depth at a time, so that no more of the product exists than `context` has elements."""
+    """Pools one depth at a time, so that temporaries are only as large as `context`."""
     rows = segments.for_sums(context)
     weights = segments.for_sums(jnp.where(ids >= 0, depth, 0))
 
@@ -38,7 +38,7 @@ def _choose(by_columns: bool, **call: Any) -> str:
 
 
 def _padding(context: Array, implementation: Implementation) -> int:
-    """How many channels make a row whole vectors. The kernels take half the time on those."""
+    """How many zero channels to append, so that the kernels can move a row as whole vectors."""
     channels = context.shape[-1]
     if not trial.enabled() or implementation == "jnp" or not isinstance(channels, int):
         return 0
@@ -60,32 +60,44 @@ _splat = Differentiable(
 
 @operation("depth", "context", "cells")
 def lift_splat(
-    depth: ArrayLike,
-    context: ArrayLike,
-    cells: Cells,
+    depth: Annotated[ArrayLike, "batch cameras depths h w"],
+    context: Annotated[ArrayLike, "batch cameras h w channels"],
+    cells: Annotated[ArrayLike, "batch cameras depths h w 3"] | Plan,
     grid: Sequence[int],
     *,
     collapse_z: bool = True,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """`voxel_pool` of `depth[..., None] * context[:, :, None]`, without building that product.
+) -> Annotated[Array, "batch *grid channels"]:
+    """Lifts image features along depth and sums them into the cells of a grid.
 
+    This is the view transform of Lift-Splat-Shoot (Philion and Fidler, 2020). It equals
+    `voxel_pool` of `depth[..., None] * context[:, :, None]`, but never stores that product.
     Products and sums are in at least float32. Gradients reach `depth` and `context`.
 
     Args:
-      depth: the weight of each point, `[B, N, D, h, w]` for N cameras and D depths.
-      context: the features of each pixel, `[B, N, h, w, C]`.
-      cells: integer (x, y, z), `[B, N, D, h, w, 3]`, or a `Plan`.
-      grid: static (X, Y, Z).
-      collapse_z: sum over z, which gives `[B, Y, X, C]` in place of `[B, Z, Y, X, C]`.
-      deterministic: makes the kernels give the same bits on every run, for gradients too.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      depth: The weight of each pixel at each depth, usually a softmax.
+      context: The features of each pixel.
+      cells: The integer `(x, y, z)` cell of each point, or a `Plan` made from those. Points outside
+        the grid are dropped.
+      grid: The static size of the grid, `(X, Y, Z)`.
+      collapse_z: Whether to sum over z, which leaves the z axis out of the pooled grid.
+      deterministic: Whether the kernels must give the same bits on every run, for gradients too.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
-    >>> depth = jnp.array([0.25, 0.75]).reshape(1, 1, 2, 1, 1)
-    >>> cells = jnp.array([[0, 0, 0], [1, 0, 0]]).reshape(1, 1, 2, 1, 1, 3)
-    >>> lift_splat(depth, jnp.full((1, 1, 1, 1, 1), 8.0), cells, (2, 1, 1))[..., 0]
-    Array([[[2., 6.]]], dtype=float32)
+    Returns:
+      The pooled grid, whose spatial axes are `(Y, X)`, or `(Z, Y, X)` without `collapse_z`.
+
+    Raises:
+      TypeError: If `cells` is not integers.
+      ValueError: If the shapes do not agree, or a plan was made for another grid.
+
+    Examples:
+      >>> depth = jnp.array([0.25, 0.75]).reshape(1, 1, 2, 1, 1)
+      >>> cells = jnp.array([[0, 0, 0], [1, 0, 0]]).reshape(1, 1, 2, 1, 1, 3)
+      >>> lift_splat(depth, jnp.full((1, 1, 1, 1, 1), 8.0), cells, (2, 1, 1))[..., 0]
+      Array([[[2., 6.]]], dtype=float32)
     """
     op = "lift_splat"
     weights, rows = checks.floats(op, depth=depth, context=context)

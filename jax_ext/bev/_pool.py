@@ -1,7 +1,7 @@
 """Pooling points into their cells, and its transpose. Both run on the kernels of `scatter`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 from jax import Array
@@ -11,34 +11,43 @@ from jax_ext import scatter
 from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.operation import operation
-from jax_ext.bev._cells import Cells, locate
+from jax_ext.bev._cells import Plan, locate
 
 
 @operation("features", "cells")
 def voxel_pool(
-    features: ArrayLike,
-    cells: Cells,
+    features: Annotated[ArrayLike, "batch *points channels"],
+    cells: Annotated[ArrayLike, "batch *points 3"] | Plan,
     grid: Sequence[int],
     *,
     collapse_z: bool = True,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The sum of the features in each cell, accumulated in at least float32.
+) -> Annotated[Array, "batch *grid channels"]:
+    """Sums the features of the points in each cell of a grid.
 
-    A point outside the grid is dropped, and its gradient is 0.
+    Sums accumulate in at least float32. A point outside the grid is dropped, and its gradient is 0.
 
     Args:
-      features: `[B, ..., C]`.
-      cells: integer (x, y, z), `[B, ..., 3]`, or a `Plan`.
-      grid: static (X, Y, Z).
-      collapse_z: sum over z, which gives `[B, Y, X, C]` in place of `[B, Z, Y, X, C]`.
-      deterministic: makes the kernels give the same bits on every run, for gradients too.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      features: The features of each point.
+      cells: The integer `(x, y, z)` cell of each point, or a `Plan` made from those.
+      grid: The static size of the grid, `(X, Y, Z)`.
+      collapse_z: Whether to sum over z, which leaves the z axis out of the pooled grid.
+      deterministic: Whether the kernels must give the same bits on every run, for gradients too.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
-    >>> cells = [[[1, 0, 0], [1, 0, 0], [2, 0, 0]]]
-    >>> voxel_pool([[[1.0], [2.0], [4.0]]], cells, (2, 1, 1))[..., 0]
-    Array([[[0., 3.]]], dtype=float32)
+    Returns:
+      The pooled grid, whose spatial axes are `(Y, X)`, or `(Z, Y, X)` without `collapse_z`.
+
+    Raises:
+      TypeError: If `cells` is not integers.
+      ValueError: If the shapes do not agree, or a plan was made for another grid.
+
+    Examples:
+      >>> cells = [[[1, 0, 0], [1, 0, 0], [2, 0, 0]]]
+      >>> voxel_pool([[[1.0], [2.0], [4.0]]], cells, (2, 1, 1))[..., 0]
+      Array([[[0., 3.]]], dtype=float32)
     """
     op = "voxel_pool"
     checks.implementation(op, implementation)
@@ -54,21 +63,36 @@ def voxel_pool(
 
 @operation("pooled", "cells")
 def voxel_unpool(
-    pooled: ArrayLike,
-    cells: Cells,
+    pooled: Annotated[ArrayLike, "batch *grid channels"],
+    cells: Annotated[ArrayLike, "batch *points 3"] | Plan,
     grid: Sequence[int],
     *,
     collapse_z: bool = True,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The transpose of `voxel_pool`: each point reads its cell, and one outside the grid gets 0.
+) -> Annotated[Array, "batch *points channels"]:
+    """Reads each point's cell from a pooled grid. This is the transpose of `voxel_pool`.
 
-    `pooled` is `[B, Y, X, C]`, or `[B, Z, Y, X, C]` without `collapse_z`. Returns `[B, ..., C]`.
+    Args:
+      pooled: A grid whose spatial axes are `(Y, X)`, or `(Z, Y, X)` without `collapse_z`.
+      cells: The integer `(x, y, z)` cell of each point, or a `Plan` made from those.
+      grid: The static size of the grid, `(X, Y, Z)`.
+      collapse_z: Whether `pooled` has no z axis.
+      deterministic: Whether the gradient must have the same bits on every run.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
-    >>> cells = [[[1, 0, 0], [1, 0, 0], [2, 0, 0]]]
-    >>> voxel_unpool([[[[5.0], [6.0]]]], cells, (2, 1, 1))[..., 0]
-    Array([[6., 6., 0.]], dtype=float32)
+    Returns:
+      The features of each point's cell, or 0 for a point outside the grid.
+
+    Raises:
+      TypeError: If `cells` is not integers.
+      ValueError: If the shapes do not agree, or a plan was made for another grid.
+
+    Examples:
+      >>> cells = [[[1, 0, 0], [1, 0, 0], [2, 0, 0]]]
+      >>> voxel_unpool([[[[5.0], [6.0]]]], cells, (2, 1, 1))[..., 0]
+      Array([[6., 6., 0.]], dtype=float32)
     """
     op = "voxel_unpool"
     checks.implementation(op, implementation)
