@@ -1,4 +1,5 @@
-// Multi-band blending, for any way of storing the pixels.
+// Multi-band blending (Burt and Adelson, 1983), for any way of storing the pixels. filter.cuh
+// defines the terms.
 //
 // On the way down, one launch for each level halves every image together with its weight. On the
 // way up, one launch for each level forms the images' bands, mixes them and adds the coarser
@@ -41,7 +42,7 @@ __device__ Totals<Real> totals_of(const Sample<Real>& sample) {
   return {color[0], color[1], color[2], sample.weight, Real(sample.solid)};
 }
 
-// Whether a total weight can be divided by. NaN can, so that it shows in the result.
+// Whether a total weight is safe to divide by. NaN passes, so that it shows in the result.
 __device__ inline bool covers(float weight) { return !(weight < FLT_MIN); }
 __device__ inline bool covers(double weight) { return !(weight < DBL_MIN); }
 
@@ -163,8 +164,9 @@ __global__ void __launch_bounds__(Strips<4, 2>::kThreads)
 
 // The coarse pixels around a patch of 2 x kRun. Edges repeat, or wrap.
 //
-// Each of them has filtered the fine pixel that it is doubled into. It is therefore solid if that
-// pixel is, and covered if that pixel is, and doubling needs no weights.
+// The filter of each of these coarse pixels covered the fine pixel that it now contributes to. So
+// it is solid if that pixel is, and has weight if that pixel does, and doubling need not
+// renormalise.
 template <typename Format, int kRun>
 struct Surround {
   using Real = typename Format::Real;

@@ -1,4 +1,5 @@
-// The gradients of the float blend, one step of blend_gradients.cuh in each kernel.
+// The gradients of the float blend, with one kernel for each step of blend_gradients.cuh, which
+// defines the symbols.
 
 #include "pixels/blend_gradients.cuh"
 
@@ -22,7 +23,7 @@ __device__ void for_each_doubled(int at, int fine_size, bool wrap, Fn fn) {
   }
 }
 
-// U. The cotangent dR is the sum of `count` images for each frame.
+// Computes U = dR / W. The cotangent dR is the sum of `count` images for each frame.
 template <typename Fine, typename Pixel, typename Real>
 __global__ void __launch_bounds__(Pixels::kThreads)
     divide_cotangent(Fine fine, Stack<Pixel> parts, int count, Quads<Real> shares, Pixels pixels) {
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(Pixels::kThreads)
       covers(total) ? Quad{scale * sum[0], scale * sum[1], scale * sum[2], scale} : Quad{};
 }
 
-// E'.
+// Computes E' = double^T(w U), on the coarser level.
 template <typename Fine, typename Real>
 __global__ void __launch_bounds__(Pixels::kThreads)
     transpose_doubling(Fine fine, Quads<Real> shares, Quads<Real> parts, Pixels pixels, bool wrap) {

@@ -1,4 +1,6 @@
-// Halving and doubling images with the 1-4-6-4-1 filter, in registers.
+// Downsampling and upsampling by two with the 1-4-6-4-1 filter, in registers. This folder calls
+// them halving and doubling; they are Burt and Adelson's REDUCE and EXPAND. A pixel is solid if its
+// alpha is not 0, and a run is the adjacent pixels of a row that one thread holds.
 #pragma once
 
 #include "pixels/formats.cuh"
@@ -49,7 +51,8 @@ __device__ inline Channels<uint32_t, 2> widen(uint32_t pixel) {
 // Halving ----------------------------------------------------------------------------------------
 
 // Gives each warp a strip of an image to walk down and halve kDepth times, with kRun columns in
-// each lane. The outer lanes only supply their neighbours, so strips overlap and warps never meet.
+// each lane. The outer lanes hold only a halo for their neighbours, so strips overlap and warps
+// need not communicate.
 template <int kRun, int kDepth = 1>
 struct Strips {
   static constexpr int kWarps = 4;

@@ -1,4 +1,4 @@
-// Stacks of images in device memory, and how threads share them out.
+// Stacks of images in device memory, and how their pixels are divided among threads.
 #pragma once
 
 #include "common/dtypes.cuh"
@@ -22,7 +22,7 @@ inline Extent extent_of(const Tensor& tensor, int width_axis = -1) {
   return {static_cast<int>(tensor.dim(width_axis - 1)), static_cast<int>(tensor.dim(width_axis))};
 }
 
-// `x` on a ring of `size` places.
+// `x` modulo `size`, for rows that wrap around.
 __device__ inline int wrapped(int x, int size) {
   if (x >= 0 && x < size) return x;
   x %= size;

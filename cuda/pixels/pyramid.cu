@@ -22,8 +22,8 @@ __device__ Unpacked full_mean(Sums sums, int bits) {
 // The mean, rounded half up, of those that were solid; zeros if none was.
 __device__ Unpacked mean(Sums sums) {
   const float total = bytes_as_float(sums[1], 2, 2);
-  // The nudge outweighs the rounding of floats, so halves go up. It cannot carry any other
-  // quotient across a half, since those are at least 1 / 512 away.
+  // The small offset exceeds the floats' rounding error, so exact halves round up. It cannot carry
+  // any other quotient across a half, since those are at least 1 / 512 away from one.
   const float scale = reciprocal(fmaxf(total, 1)) * (1 + 0x1p-19f);
   const auto divide = [&](uint32_t word, int first) {
     return nearest_byte(scale * bytes_as_float(word, first, 2));

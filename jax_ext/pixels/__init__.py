@@ -1,4 +1,11 @@
-"""Packed 32-bit pixels: arithmetic, lossless Laplacian pyramids and multi-band blending."""
+"""Multi-band blending, Laplacian pyramids and arithmetic on packed pixels, and SSIM.
+
+A packed pixel is one uint32. The format `"rgba"` has a byte for each channel, with red lowest. The
+format `"rgb210"` holds differences, as three signed 10-bit colours and one bit of alpha. A pixel is
+*solid* if its alpha is not 0; alpha is never used as a weight.
+
+`blend` also takes float images, and is then differentiable. `ssim` takes only float images.
+"""
 
 from jax_ext.pixels._arithmetic import add, subtract
 from jax_ext.pixels._blend import blend

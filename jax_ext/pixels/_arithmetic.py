@@ -1,7 +1,7 @@
 """Adding and subtracting packed pixels, in any combination of formats."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -65,46 +65,75 @@ def _run(
 
 @operation("a", "b", on_host=_checks.words)
 def subtract(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: Annotated[ArrayLike, "*#pixels"],
+    b: Annotated[ArrayLike, "*#pixels"],
     *,
     formats: Sequence[Format],
     clamp: bool = True,
     implementation: Implementation = None,
-) -> Array:
-    """The colour `a - solid(b) * b` with the alpha of `a`, exactly, on every path.
+) -> Annotated[Array, "*pixels"]:
+    """Subtracts the colours of packed pixels, treating `b` as 0 where it is not solid.
+
+    A pixel is solid if its alpha is not 0. The arithmetic is in integers, so it is exact.
 
     Args:
-      a, b: uint32 pixels of shapes that broadcast. A pixel is solid if its alpha is not 0.
-      formats: those of `a`, `b` and the result, each `"rgba"` or `"rgb210"`.
-      clamp: as for `pack`; it concerns only an `"rgba"` result.
-      implementation: `"cuda"`, `"jnp"`, or None for the kernel on a GPU and jnp elsewhere.
+      a: Packed uint32 pixels.
+      b: The pixels to subtract, in a shape that broadcasts with that of `a`.
+      formats: The formats of `a`, `b` and the result, each `"rgba"` or `"rgb210"`.
+      clamp: Whether an `"rgba"` result is clamped to 0..255, as in `pack`.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
-    >>> from jax_ext import pixels
-    >>> a, b = pixels.pack([[10, 20, 30, 255], [15, 15, 15, 255]], "rgba")
-    >>> difference = pixels.subtract(a, b, formats=("rgba", "rgba", "rgb210"))
-    >>> pixels.unpack(difference, "rgb210").tolist()
-    [-5, 5, 15, 255]
+    Returns:
+      Packed pixels with the colour `a - solid(b) * b` and the alpha of `a`.
+
+    Raises:
+      TypeError: If an operand is not uint32.
+      ValueError: If the shapes do not broadcast, or `formats` is not three formats.
+
+    Examples:
+      >>> from jax_ext import pixels
+      >>> a, b = pixels.pack([[10, 20, 30, 255], [15, 15, 15, 255]], "rgba")
+      >>> difference = pixels.subtract(a, b, formats=("rgba", "rgba", "rgb210"))
+      >>> pixels.unpack(difference, "rgb210").tolist()
+      [-5, 5, 15, 255]
     """
     return _run("subtract", a, b, formats, clamp, implementation)
 
 
 @operation("a", "b", on_host=_checks.words)
 def add(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: Annotated[ArrayLike, "*#pixels"],
+    b: Annotated[ArrayLike, "*#pixels"],
     *,
     formats: Sequence[Format],
     clamp: bool = True,
     implementation: Implementation = None,
-) -> Array:
-    """The colour `a + solid(b) * b` with alpha 255 where `a` is solid, and 0 elsewhere.
+) -> Annotated[Array, "*pixels"]:
+    """Adds the colours of packed pixels, treating `b` as 0 where it is not solid.
 
-    The arguments are those of `subtract`, and the result is as exact.
+    A pixel is solid if its alpha is not 0. The arithmetic is in integers, so it is exact.
 
-    >>> from jax_ext import pixels
-    >>> a, b = pixels.pack([-5, 5, 250, 1], "rgb210"), pixels.pack([15, 15, 15, 255], "rgba")
-    >>> pixels.unpack(pixels.add(a, b, formats=("rgb210", "rgba", "rgba")), "rgba").tolist()
-    [10, 20, 255, 255]
+    Args:
+      a: Packed uint32 pixels.
+      b: The pixels to add, in a shape that broadcasts with that of `a`.
+      formats: The formats of `a`, `b` and the result, each `"rgba"` or `"rgb210"`.
+      clamp: Whether an `"rgba"` result is clamped to 0..255, as in `pack`.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
+
+    Returns:
+      Packed pixels with the colour `a + solid(b) * b` and alpha 255 where `a` is solid, and 0
+      elsewhere.
+
+    Raises:
+      TypeError: If an operand is not uint32.
+      ValueError: If the shapes do not broadcast, or `formats` is not three formats.
+
+    Examples:
+      >>> from jax_ext import pixels
+      >>> a, b = pixels.pack([-5, 5, 250, 1], "rgb210"), pixels.pack([15, 15, 15, 255], "rgba")
+      >>> pixels.unpack(pixels.add(a, b, formats=("rgb210", "rgba", "rgba")), "rgba").tolist()
+      [10, 20, 255, 255]
     """
     return _run("add", a, b, formats, clamp, implementation)

@@ -1,7 +1,7 @@
 """Multi-band blending of packed or float images."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -128,39 +128,48 @@ def _operands(images: Any, masks: Any) -> tuple[Array, Array]:
 
 @operation("images", "masks")
 def blend(
-    images: ArrayLike,
-    masks: ArrayLike,
+    images: Annotated[ArrayLike, "images height width *rgba"],
+    masks: Annotated[ArrayLike, "images height width"],
     *,
     levels: int = 5,
     wrap: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """Blend `K` aligned images band by band: detail over short distances, brightness over long.
+) -> Annotated[Array, "height width *rgba"]:
+    """Blends aligned images band by band: detail over short distances, brightness over long ones.
 
-    An image's weight is its mask where it is solid (alpha above 0), and 0 elsewhere. The weights
-    are blurred and normalised at each level, so neither their scale nor the images' order matters,
-    rounding aside. Each path gives the same bits on every run.
+    This is the multi-band blend of Burt and Adelson, "A Multiresolution Spline with Application to
+    Image Mosaics" (1983). An image's weight is its mask where its alpha is above 0, and 0
+    elsewhere. The weights are blurred and normalised at each level, so neither their scale nor the
+    order of the images matters, apart from rounding. Each implementation gives the same bits on
+    every run.
 
     Args:
-      images: uint32 `"rgba"` pixels `[K, H, W]`, or floats `[K, H, W, 4]` from 0 to 1.
-      masks: `[K, H, W]`, uint8 for packed images and float for float ones. Negative counts as 0.
-      levels: how many times the images are halved. A seam fades over about `2**(levels + 1)`
+      images: Packed uint32 `"rgba"` pixels, or floats from 0 to 1 with a last axis of 4.
+      masks: The weight of each pixel: uint8 for packed images, and floats for float ones. A
+        negative weight counts as 0.
+      levels: How many times the images are halved. A seam fades over about `2**(levels + 1)`
         pixels; 0 gives the weighted mean.
-      wrap: whether the left and right edges meet, as in a 360-degree panorama.
-      implementation: `"cuda"`, `"jnp"`, or None for the kernels on a GPU and jnp elsewhere.
+      wrap: Whether the left and right edges meet, as in a 360-degree panorama.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
 
     Returns:
-      `"rgba"` pixels `[H, W]`, or floats `[H, W, 4]`. They are opaque where any image has weight,
-      and 0 elsewhere. Packed colours are rounded and clamped, and the paths agree within one level.
-      Float colours are summed in at least float32, are not clamped, and have gradients to the
-      images' colours and to the masks.
+      One image of the same kind, which is opaque where any image has weight and 0 elsewhere. Packed
+      colours are rounded and clamped, and the kernels agree with jnp to within 1 in 255. Float
+      colours are summed in at least float32, are not clamped, and have gradients with respect to
+      the images' colours and the masks.
 
-    >>> import numpy as np
-    >>> from jax_ext import pixels
-    >>> images = pixels.pack([[[[100, 0, 0, 255]] * 8], [[[200, 0, 0, 255]] * 8]], "rgba")
-    >>> masks = np.uint8([[[255] * 4 + [0] * 4], [[0] * 4 + [255] * 4]])
-    >>> pixels.unpack(pixels.blend(images, masks, levels=1), "rgba")[0, :, 0].tolist()
-    [101, 103, 113, 138, 165, 184, 196, 200]
+    Raises:
+      TypeError: If the dtypes of `images` and `masks` are not one of those two pairs.
+      ValueError: If a shape or option is wrong.
+
+    Examples:
+      >>> import numpy as np
+      >>> from jax_ext import pixels
+      >>> images = pixels.pack([[[[100, 0, 0, 255]] * 8], [[[200, 0, 0, 255]] * 8]], "rgba")
+      >>> masks = np.uint8([[[255] * 4 + [0] * 4], [[0] * 4 + [255] * 4]])
+      >>> pixels.unpack(pixels.blend(images, masks, levels=1), "rgba")[0, :, 0].tolist()
+      [101, 103, 113, 138, 165, 184, 196, 200]
     """
     images, masks = _operands(images, masks)
     checks.implementation("blend", implementation)

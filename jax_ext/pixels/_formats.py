@@ -1,7 +1,7 @@
 """The two layouts of a 32-bit pixel."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,18 +35,29 @@ def encode(channels: Sequence[Any], format: Format, clamp: bool = True) -> Array
 
 
 @operation("channels")
-def pack(channels: ArrayLike, format: Format, *, clamp: bool = True) -> Array:
-    """Pack integer channels `[..., 4]`, as (r, g, b, a), into uint32 pixels `[...]`.
+def pack(
+    channels: Annotated[ArrayLike, "*pixels 4"], format: Format, *, clamp: bool = True
+) -> Annotated[Array, "*pixels"]:
+    """Packs integer channels into uint32 pixels.
 
     Args:
+      channels: `(r, g, b, a)`, in any integer dtype.
       format: `"rgba"` has a byte for each channel, red lowest. `"rgb210"` has signed 10-bit
         colours, which wrap, and sets bit 31 where `a > 0`.
-      clamp: whether `"rgba"` channels are clamped to 0..255. If not, they are shifted and ORed
+      clamp: Whether `"rgba"` channels are clamped to 0..255. If not, they are shifted and ORed
         unmasked, so that one which does not fit spills into the higher ones.
 
-    >>> from jax_ext import pixels
-    >>> hex(pixels.pack([1, 2, 300, 255], "rgba"))
-    '0xffff0201'
+    Returns:
+      The packed pixels.
+
+    Raises:
+      TypeError: If `channels` is not integers.
+      ValueError: If the last axis is not 4, or the format is unknown.
+
+    Examples:
+      >>> from jax_ext import pixels
+      >>> hex(pixels.pack([1, 2, 300, 255], "rgba"))
+      '0xffff0201'
     """
     checks.one_of("pack", "format", format, _checks.FORMATS)
     x = _checks.unconverted("pack", "channels", channels)
@@ -58,14 +69,27 @@ def pack(channels: ArrayLike, format: Format, *, clamp: bool = True) -> Array:
 
 
 @operation("pixels")
-def unpack(pixels: ArrayLike, format: Format) -> Array:
-    """The channels `[..., 4]`, as (r, g, b, a), of uint32 pixels `[...]`.
+def unpack(
+    pixels: Annotated[ArrayLike, "*pixels"], format: Format
+) -> Annotated[Array, "*pixels 4"]:
+    """Splits uint32 pixels into their channels.
 
-    They are uint8 from `"rgba"`, and int16 from `"rgb210"`, whose alpha reads as 0 or 255.
+    Args:
+      pixels: The packed pixels.
+      format: `"rgba"` or `"rgb210"`, as for `pack`.
 
-    >>> from jax_ext import pixels
-    >>> pixels.unpack(0x800007FF, "rgb210").tolist()
-    [-1, 1, 0, 255]
+    Returns:
+      `(r, g, b, a)`. The dtype is uint8 for `"rgba"`, and int16 for `"rgb210"`, whose alpha reads
+      as 0 or 255.
+
+    Raises:
+      TypeError: If `pixels` is not uint32.
+      ValueError: If the format is unknown.
+
+    Examples:
+      >>> from jax_ext import pixels
+      >>> pixels.unpack(0x800007FF, "rgb210").tolist()
+      [-1, 1, 0, 255]
     """
     checks.one_of("unpack", "format", format, _checks.FORMATS)
     channels = decode(_checks.packed("unpack", "pixels", pixels), format)

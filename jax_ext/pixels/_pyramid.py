@@ -1,7 +1,7 @@
 """Lossless Laplacian pyramids of packed pixels."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -90,19 +90,37 @@ def _image(op: str, name: str, value: Any) -> Array:
 
 @operation("image")
 def laplacian_pyramid(
-    image: ArrayLike, levels: int, *, implementation: Implementation = None
-) -> list[Array]:
-    """Split an `"rgba"` image `[H, W]` into `levels` `"rgb210"` bands and an `"rgba"` top.
+    image: Annotated[ArrayLike, "height width"],
+    levels: int,
+    *,
+    implementation: Implementation = None,
+) -> list[Annotated[Array, "_ _"]]:
+    """Splits a packed image into a Laplacian pyramid, which `collapse` inverts without loss.
 
-    Each level has half the sides of the one before, rounded up. The 1-4-6-4-1 filter leaves out
-    pixels that are not solid, and they are 0 in the bands. The arithmetic is in integers, so every
-    path gives the same bits. With no levels, the image is its own top.
+    The pyramid is that of Burt and Adelson (1983), with the 1-4-6-4-1 filter. Pixels whose alpha is
+    0 are left out of the filter, and are 0 in the bands. The arithmetic is in integers, so every
+    implementation gives the same bits.
 
-    >>> import numpy as np
-    >>> from jax_ext import pixels
-    >>> image = np.full((5, 8), 0xFF102030, np.uint32)
-    >>> [level.shape for level in pixels.laplacian_pyramid(image, 2)]
-    [(5, 8), (3, 4), (2, 2)]
+    Args:
+      image: Packed `"rgba"` pixels.
+      levels: The static number of bands, from 0 to 32.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
+
+    Returns:
+      A list of `levels` `"rgb210"` bands, finest first, followed by the `"rgba"` top. Each has half
+      the height and width of the one before, rounded up. With no levels, the image is its own top.
+
+    Raises:
+      TypeError: If `image` is not uint32.
+      ValueError: If `image` does not have two axes, or `levels` is out of range.
+
+    Examples:
+      >>> import numpy as np
+      >>> from jax_ext import pixels
+      >>> image = np.full((5, 8), 0xFF102030, np.uint32)
+      >>> [level.shape for level in pixels.laplacian_pyramid(image, 2)]
+      [(5, 8), (3, 4), (2, 2)]
     """
     op = "laplacian_pyramid"
     checks.implementation(op, implementation)
@@ -114,17 +132,33 @@ def laplacian_pyramid(
 
 
 @operation("pyramid")
-def collapse(pyramid: Sequence[ArrayLike], *, implementation: Implementation = None) -> Array:
-    """The `"rgba"` image `[H, W]` that a pyramid from `laplacian_pyramid` stands for.
+def collapse(
+    pyramid: Sequence[Annotated[ArrayLike, "_ _"]], *, implementation: Implementation = None
+) -> Annotated[Array, "height width"]:
+    """Rebuilds the image from a Laplacian pyramid.
 
-    Solid pixels get their colours back exactly, with alpha 255, and all others are 0. If the bands
-    were edited, colours are clamped to 0..255 at each level. A top with no bands comes back as is.
+    Pixels whose alpha was not 0 get their colours back exactly, with alpha 255, and all others are
+    0. Colours are clamped to 0..255 at each level, which matters only if the bands were edited. A
+    top with no bands is returned unchanged.
 
-    >>> import numpy as np
-    >>> from jax_ext import pixels
-    >>> image = np.uint32([[0xFF000000, 0xFFFFFFFF, 0xFF123456]])
-    >>> bool((pixels.collapse(pixels.laplacian_pyramid(image, 1)) == image).all())
-    True
+    Args:
+      pyramid: The bands and the top, as `laplacian_pyramid` returns them.
+      implementation: `None` runs the CUDA kernels on an NVIDIA GPU and jnp elsewhere. `"cuda"` or
+        `"jnp"` forces one of the two.
+
+    Returns:
+      Packed `"rgba"` pixels, in the shape of the finest band.
+
+    Raises:
+      TypeError: If `pyramid` is not a list of uint32 arrays.
+      ValueError: If it is empty, or a level is not half the size of the one before.
+
+    Examples:
+      >>> import numpy as np
+      >>> from jax_ext import pixels
+      >>> image = np.uint32([[0xFF000000, 0xFFFFFFFF, 0xFF123456]])
+      >>> bool((pixels.collapse(pixels.laplacian_pyramid(image, 1)) == image).all())
+      True
     """
     op = "collapse"
     checks.implementation(op, implementation)

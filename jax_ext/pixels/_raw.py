@@ -1,6 +1,6 @@
 """Arithmetic on whole words, blind to channels and alpha. It is plain jnp, which XLA fuses."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -33,50 +33,105 @@ def _operands(
 
 
 @operation("a", "b", on_host=_checks.words)
-def add_raw(a: ArrayLike, b: ArrayLike) -> Array:
-    """`a + b` for uint8 or uint32 words, which wrap, or float32 pairs `[..., 2]`.
+def add_raw(
+    a: Annotated[ArrayLike, "*#shape"], b: Annotated[ArrayLike, "*#shape"]
+) -> Annotated[Array, "*shape"]:
+    """Adds whole words, ignoring channels and alpha. Integers wrap around.
 
-    The two have one dtype, and shapes that broadcast.
+    Args:
+      a: Words of uint8, uint32 or float32.
+      b: Words of the same dtype, in a shape that broadcasts with that of `a`.
 
-    >>> import numpy as np
-    >>> from jax_ext import pixels
-    >>> pixels.add_raw(np.uint8([250, 1]), np.uint8([10, 1])).tolist()
-    [4, 2]
+    Returns:
+      `a + b`, in the dtype of `a`.
+
+    Raises:
+      TypeError: If the dtypes differ, or are none of those.
+      ValueError: If the shapes do not broadcast.
+
+    Examples:
+      >>> import numpy as np
+      >>> from jax_ext import pixels
+      >>> pixels.add_raw(np.uint8([250, 1]), np.uint8([10, 1])).tolist()
+      [4, 2]
     """
     return jnp.add(*_operands("add_raw", a, b))
 
 
 @operation("a", "b", on_host=_checks.words)
-def subtract_raw(a: ArrayLike, b: ArrayLike) -> Array:
-    """`a - b`, for operands as in `add_raw`.
+def subtract_raw(
+    a: Annotated[ArrayLike, "*#shape"], b: Annotated[ArrayLike, "*#shape"]
+) -> Annotated[Array, "*shape"]:
+    """Subtracts whole words, ignoring channels and alpha. Integers wrap around.
 
-    >>> import numpy as np
-    >>> from jax_ext import pixels
-    >>> pixels.subtract_raw(np.uint8([0, 5]), np.uint8([1, 1])).tolist()
-    [255, 4]
+    Args:
+      a: Words of uint8, uint32 or float32.
+      b: Words of the same dtype, in a shape that broadcasts with that of `a`.
+
+    Returns:
+      `a - b`, in the dtype of `a`.
+
+    Raises:
+      TypeError: If the dtypes differ, or are none of those.
+      ValueError: If the shapes do not broadcast.
+
+    Examples:
+      >>> import numpy as np
+      >>> from jax_ext import pixels
+      >>> pixels.subtract_raw(np.uint8([0, 5]), np.uint8([1, 1])).tolist()
+      [255, 4]
     """
     return jnp.subtract(*_operands("subtract_raw", a, b))
 
 
 @operation("a", "b", on_host=_checks.words)
-def and_raw(a: ArrayLike, b: ArrayLike) -> Array:
-    """`a & b` for uint8 or uint32 words of one dtype, and of shapes that broadcast.
+def and_raw(
+    a: Annotated[ArrayLike, "*#shape"], b: Annotated[ArrayLike, "*#shape"]
+) -> Annotated[Array, "*shape"]:
+    """Takes the bitwise AND of whole words.
 
-    >>> import numpy as np
-    >>> from jax_ext import pixels
-    >>> pixels.and_raw(np.uint8([12, 255]), np.uint8([10, 7])).tolist()
-    [8, 7]
+    Args:
+      a: Words of uint8 or uint32.
+      b: Words of the same dtype, in a shape that broadcasts with that of `a`.
+
+    Returns:
+      `a & b`, in the dtype of `a`.
+
+    Raises:
+      TypeError: If the dtypes differ, or are neither of those.
+      ValueError: If the shapes do not broadcast.
+
+    Examples:
+      >>> import numpy as np
+      >>> from jax_ext import pixels
+      >>> pixels.and_raw(np.uint8([12, 255]), np.uint8([10, 7])).tolist()
+      [8, 7]
     """
     return jnp.bitwise_and(*_operands("and_raw", a, b, dtypes=_INTEGERS))
 
 
 @operation("a", "factor", on_host=_checks.words)
-def multiply_raw(a: ArrayLike, factor: ArrayLike) -> Array:
-    """`a * factor`, for operands as in `add_raw`: typically float32 pairs `[..., 2]` and one pair.
+def multiply_raw(
+    a: Annotated[ArrayLike, "*#shape"], factor: Annotated[ArrayLike, "*#shape"]
+) -> Annotated[Array, "*shape"]:
+    """Multiplies whole words, ignoring channels and alpha. Integers wrap around.
 
-    >>> import numpy as np
-    >>> from jax_ext import pixels
-    >>> pixels.multiply_raw(np.float32([[1, 2], [3, 4]]), (2.0, 0.5)).tolist()
-    [[2.0, 1.0], [6.0, 2.0]]
+    Args:
+      a: Words of uint8, uint32 or float32; typically float32 pairs, `[..., 2]`.
+      factor: Words of the same dtype, in a shape that broadcasts with that of `a`; typically one
+        pair.
+
+    Returns:
+      `a * factor`, in the dtype of `a`.
+
+    Raises:
+      TypeError: If the dtypes differ, or are none of those.
+      ValueError: If the shapes do not broadcast.
+
+    Examples:
+      >>> import numpy as np
+      >>> from jax_ext import pixels
+      >>> pixels.multiply_raw(np.float32([[1, 2], [3, 4]]), (2.0, 0.5)).tolist()
+      [[2.0, 1.0], [6.0, 2.0]]
     """
     return jnp.multiply(*_operands("multiply_raw", a, factor, "factor"))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -70,30 +70,35 @@ _ssim = Differentiable(
 
 @operation("a", "b")
 def ssim(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: Annotated[ArrayLike, "*batch height width channels"],
+    b: Annotated[ArrayLike, "*batch height width channels"],
     *,
     padding: Literal["valid", "same"] = "valid",
     data_range: float = 1.0,
     implementation: Implementation = None,
-) -> Array:
+) -> Annotated[Array, "*batch"]:
     """The mean structural similarity (SSIM) of two images, which is 1 where they are equal.
 
     Each channel is compared under an 11 x 11 Gaussian window of sigma 1.5, as in Wang et al.
     (2004). The arithmetic is at least float32, and both images get gradients.
 
     Args:
-        a: `[..., H, W, C]` floats. A grey image needs a last axis of 1.
-        b: The images to compare with, of the same shape.
-        padding: "valid" averages over the windows that lie wholly inside the image, as
-            scikit-image does, so each side must be at least 11. "same" pads with zeros and has a
-            window for every pixel, as the loss of 3D Gaussian splatting does.
-        data_range: The difference between white and black, a static positive number.
-        implementation: "cuda", "jnp", or None for the best that the platform has. The kernels have
-            no float64.
+      a: Float images. A grey image needs a last axis of 1.
+      b: The images to compare them with.
+      padding: "valid" averages over the windows that lie wholly inside the image, as scikit-image
+        does, so each side must be at least 11. "same" pads with zeros and has a window for every
+        pixel, as the loss of 3D Gaussian splatting does.
+      data_range: The difference between white and black, a static positive number.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
+        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set. The kernels have no
+        float64.
 
     Returns:
-        `[...]`, in the dtype that `a` and `b` promote to.
+      The score of each pair, in the dtype that `a` and `b` promote to.
+
+    Raises:
+      TypeError: If an image is not floats.
+      ValueError: If the shapes differ or are too small for `padding`, or an option is wrong.
     """
     checks.one_of("ssim", "padding", padding, ("valid", "same"))
     data_range = checks.static_float("ssim", "data_range", data_range)
