@@ -1,4 +1,4 @@
-// The IoU of every pair, which is mostly the writing of zeros.
+// The IoU of every pair of boxes. Few pairs overlap, so most of the work is writing zeros.
 #include "boxes/pairs.cuh"
 
 namespace jax_ext::boxes {

@@ -1,5 +1,6 @@
-// Visiting the pairs of boxes that may overlap. Few do, and a warp would wait for each of them. So
-// a block tests a tile of pairs by their bounding circles, and shares out those that pass.
+// Visiting the pairs of boxes that may overlap. Few do, so with one pair for each thread, a warp
+// would mostly wait for a single lane. Instead a block tests a tile of pairs by their bounding
+// circles, and divides those that pass among all its threads.
 #pragma once
 
 #include "boxes/box.cuh"

@@ -1,4 +1,9 @@
-"""Upright 3D boxes, `(x, y, z, dx, dy, dz, yaw)`: overlap, suppression, contents and scoring."""
+"""Rotated 3D boxes: IoU, non-maximum suppression, points in boxes and average precision.
+
+A box is `(x, y, z, dx, dy, dz, yaw)`, as in OpenPCDet: its centre, its full sizes, and its rotation
+about z in radians from +x towards +y. A box with NaN, inf or a size that is not positive is
+padding. It overlaps nothing, holds no point, is never kept and gets gradient 0.
+"""
 
 from jax_ext.boxes._iou import aligned_iou, iou
 from jax_ext.boxes._nms import nms

@@ -1,5 +1,7 @@
 """Intersection over union, of every pair or of given pairs."""
 
+from typing import Annotated
+
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -37,8 +39,12 @@ _aligned_iou = Differentiable(
 
 @operation("a", "b")
 def iou(
-    a: ArrayLike, b: ArrayLike, *, volume: bool = False, implementation: Implementation = None
-) -> Array:
+    a: Annotated[ArrayLike, "n 7"],
+    b: Annotated[ArrayLike, "m 7"],
+    *,
+    volume: bool = False,
+    implementation: Implementation = None,
+) -> Annotated[Array, "n m"]:
     """The intersection over union of every box of `a` with every box of `b`.
 
     It is exactly 0 for boxes that lie apart, and for padding: a box with NaN, inf or a size that is
@@ -46,20 +52,22 @@ def iou(
     `aligned_iou` in a loss.
 
     Args:
-      a: `[N, 7]`. A box is `(x, y, z, dx, dy, dz, yaw)`: its centre, its full sizes, and radians
-        from +x towards +y.
-      b: `[M, 7]`.
-      volume: compare volumes, in place of the outlines seen from above.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      a: Boxes, as `(x, y, z, dx, dy, dz, yaw)`: the centre, the full sizes, and radians from +x
+        towards +y.
+      b: The boxes to compare them with.
+      volume: Whether to compare volumes rather than the outlines seen from above.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
+        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
 
     Returns:
-      `[N, M]`, from 0 to 1, in the boxes' dtype.
+      The IoU of each pair, from 0 to 1, in the boxes' dtype.
 
     Raises:
-      ValueError: if a shape is wrong.
+      ValueError: If a shape is wrong.
 
-    >>> iou([[0.0, 0, 0, 2, 1, 1, 0]], [[0.5, 0, 0, 1, 1, 1, 0], [9, 0, 0, 1, 1, 1, 0]]).tolist()
-    [[0.5, 0.0]]
+    Examples:
+      >>> iou([[0.0, 0, 0, 2, 1, 1, 0]], [[0.5, 0, 0, 1, 1, 1, 0], [9, 0, 0, 1, 1, 1, 0]]).tolist()
+      [[0.5, 0.0]]
     """
     op = "iou"
     first, second = checks.floats(op, a=a, b=b)
@@ -72,27 +80,34 @@ def iou(
 
 @operation("a", "b")
 def aligned_iou(
-    a: ArrayLike, b: ArrayLike, *, volume: bool = False, implementation: Implementation = None
-) -> Array:
-    """The intersection over union of each box of `a` with the same box of `b`.
+    a: Annotated[ArrayLike, "*pairs 7"],
+    b: Annotated[ArrayLike, "*pairs 7"],
+    *,
+    volume: bool = False,
+    implementation: Implementation = None,
+) -> Annotated[Array, "*pairs"]:
+    """The intersection over union of each box of `a` with the corresponding box of `b`.
 
-    Gradients reach both. They are 0 for boxes that lie apart and for padding. Where two faces
-    coincide the IoU has a kink, and they are the mean of its two slopes.
+    It is computed in at least float32, and gradients reach both arguments. They are 0 for boxes
+    that lie apart and for padding. Where two faces coincide the IoU has a kink, and the gradient is
+    the mean of the two slopes.
 
     Args:
-      a: `[..., 7]`, as for `iou`.
-      b: of the same shape.
-      volume: compare volumes, in place of the outlines seen from above.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      a: Boxes. Each is `(x, y, z, dx, dy, dz, yaw)`.
+      b: The boxes to compare them with.
+      volume: Whether to compare volumes rather than the outlines seen from above.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
+        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
 
     Returns:
-      `[...]`, from 0 to 1, in the boxes' dtype.
+      The IoU of each pair, from 0 to 1, in the boxes' dtype.
 
     Raises:
-      ValueError: if the shapes differ, or do not end in 7.
+      ValueError: If the shapes differ, or do not end in 7.
 
-    >>> aligned_iou([[0.0, 0, 0, 1, 1, 4, 0]], [[0.0, 0, 1, 1, 1, 1, 0]], volume=True).tolist()
-    [0.25]
+    Examples:
+      >>> aligned_iou([[0.0, 0, 0, 1, 1, 4, 0]], [[0.0, 0, 1, 1, 1, 1, 0]], volume=True).tolist()
+      [0.25]
     """
     op = "aligned_iou"
     first, second = checks.floats(op, a=a, b=b)

@@ -1,6 +1,7 @@
 """Greedy non-maximum suppression of rotated boxes."""
 
 import math
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -61,37 +62,41 @@ _nms = Kernel(
 
 @operation("boxes", "scores", "threshold", "classes")
 def nms(
-    boxes: ArrayLike,
-    scores: ArrayLike,
-    threshold: ArrayLike,
+    boxes: Annotated[ArrayLike, "boxes 7"],
+    scores: Annotated[ArrayLike, "boxes"],
+    threshold: Annotated[ArrayLike, ""],
     *,
-    classes: ArrayLike | None = None,
+    classes: Annotated[ArrayLike, "boxes"] | None = None,
     implementation: Implementation = None,
-) -> Array:
+) -> Annotated[Array, "boxes"]:
     """The mask of the boxes that greedy non-maximum suppression keeps.
 
     From the highest score down, a box is kept unless its IoU with one already kept, seen from
-    above, exceeds `threshold`. Equal scores go by index. Padding, and a box whose score is NaN, is
-    never kept and suppresses nothing. Memory grows with N, and time with its square.
+    above, exceeds `threshold`. Among equal scores the lower index comes first. Padding, and a box
+    whose score is NaN, is never kept and suppresses nothing. Memory grows with the number of boxes,
+    and time with its square.
 
     Args:
-      boxes: `[N, 7]`, as for `iou`, in any order.
-      scores: `[N]`.
-      threshold: a number from 0 to 1, which may be traced.
-      classes: `[N]` integers. A box then suppresses only those of its own class.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      boxes: Boxes, in any order. Each is `(x, y, z, dx, dy, dz, yaw)`.
+      scores: The score of each box.
+      threshold: A number from 0 to 1, which may be traced.
+      classes: The integer class of each box. If given, a box suppresses only those of its own
+        class.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
+        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
 
     Returns:
-      `[N]` booleans, in the order of `boxes`: true for those that are kept.
+      Booleans in the order of `boxes`, true for those that are kept.
 
     Raises:
-      ValueError: if a shape is wrong, or `threshold` is out of range. Under `jit` only `checkify`
+      ValueError: If a shape is wrong, or `threshold` is out of range. Under `jit` only `checkify`
         can report a traced threshold.
-      TypeError: if `classes` are not integers.
+      TypeError: If `classes` are not integers.
 
-    >>> row = [[x, 0, 0, 4, 2, 1, 0] for x in (0.0, 1.0, 2.0)]
-    >>> nms(row, [0.9, 0.8, 0.7], 0.5).tolist()
-    [True, False, True]
+    Examples:
+      >>> row = [[x, 0, 0, 4, 2, 1, 0] for x in (0.0, 1.0, 2.0)]
+      >>> nms(row, [0.9, 0.8, 0.7], 0.5).tolist()
+      [True, False, True]
     """
     op = "nms"
     boxes, scores = map(_geometry.widened, checks.floats(op, boxes=boxes, scores=scores))

@@ -1,5 +1,7 @@
 """Boxes and points: which box holds a point, and where a box's corners are."""
 
+from typing import Annotated
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,27 +43,32 @@ _points_in_boxes = Kernel(
 
 @operation("points", "boxes")
 def points_in_boxes(
-    points: ArrayLike, boxes: ArrayLike, *, implementation: Implementation = None
-) -> Array:
+    points: Annotated[ArrayLike, "points 3"],
+    boxes: Annotated[ArrayLike, "boxes 7"],
+    *,
+    implementation: Implementation = None,
+) -> Annotated[Array, "points"]:
     """The first box that holds each point.
 
     A box holds the points on its faces, up to rounding. Padding holds none, and a point with NaN or
     inf is in no box.
 
     Args:
-      points: `[P, 3]`.
-      boxes: `[N, 7]`, as for `iou`.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      points: Positions, as `(x, y, z)`.
+      boxes: Boxes. Each is `(x, y, z, dx, dy, dz, yaw)`.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
+        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
 
     Returns:
-      `[P]` int32 indices into `boxes`, with -1 for a point that is in none.
+      The int32 index of each point's box, or -1 for a point that is in none.
 
     Raises:
-      ValueError: if a shape is wrong.
+      ValueError: If a shape is wrong.
 
-    >>> nested = [[0.0, 0, 0, 1, 1, 1, 0], [0, 0, 0, 4, 4, 4, 0]]
-    >>> points_in_boxes([[0.0, 0, 0], [1, 0, 0], [3, 0, 0]], nested).tolist()
-    [0, 1, -1]
+    Examples:
+      >>> nested = [[0.0, 0, 0, 1, 1, 1, 0], [0, 0, 0, 4, 4, 4, 0]]
+      >>> points_in_boxes([[0.0, 0, 0], [1, 0, 0], [3, 0, 0]], nested).tolist()
+      [0, 1, -1]
     """
     op = "points_in_boxes"
     points, boxes = map(_geometry.widened, checks.floats(op, points=points, boxes=boxes))
@@ -72,23 +79,24 @@ def points_in_boxes(
 
 
 @operation("boxes")
-def corners(boxes: ArrayLike) -> Array:
+def corners(boxes: Annotated[ArrayLike, "*boxes 7"]) -> Annotated[Array, "*boxes 8 3"]:
     """The corners of each box, in the order of PyTorch3D's `box3d_overlap`.
 
     The bottom four come first, anticlockwise from above, starting at the box's own (-x, -y). The
     top four follow in the same order. Padding gives zeros. This is plain jnp, and differentiable.
 
     Args:
-      boxes: `[..., 7]`, as for `iou`.
+      boxes: Boxes. Each is `(x, y, z, dx, dy, dz, yaw)`.
 
     Returns:
-      `[..., 8, 3]`, in the boxes' dtype.
+      The `(x, y, z)` of each corner, in the boxes' dtype.
 
     Raises:
-      ValueError: if the shape does not end in 7.
+      ValueError: If the shape does not end in 7.
 
-    >>> corners([0.0, 0, 1, 4, 2, 2, 0])[:3].tolist()
-    [[-2.0, -1.0, 0.0], [2.0, -1.0, 0.0], [2.0, 1.0, 0.0]]
+    Examples:
+      >>> corners([0.0, 0, 1, 4, 2, 2, 0])[:3].tolist()
+      [[-2.0, -1.0, 0.0], [2.0, -1.0, 0.0], [2.0, 1.0, 0.0]]
     """
     (boxes,) = checks.floats("corners", boxes=boxes)
     _geometry.check_shape("corners", "boxes", boxes, ...)

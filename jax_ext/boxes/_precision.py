@@ -1,5 +1,7 @@
 """Scoring detections against the truth."""
 
+from typing import Annotated
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,42 +40,44 @@ def _area_under_curve(scores: Array, hits: Array, counted: Array) -> Array:
 
 @operation("boxes", "scores", "truth", "threshold", "ignored")
 def average_precision(
-    boxes: ArrayLike,
-    scores: ArrayLike,
-    truth: ArrayLike,
-    threshold: ArrayLike,
+    boxes: Annotated[ArrayLike, "scenes detections 7"],
+    scores: Annotated[ArrayLike, "scenes detections"],
+    truth: Annotated[ArrayLike, "scenes labels 7"],
+    threshold: Annotated[ArrayLike, ""],
     *,
-    ignored: ArrayLike | None = None,
+    ignored: Annotated[ArrayLike, "scenes labels"] | None = None,
     volume: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The average precision of one class's detections in S scenes.
+) -> Annotated[Array, ""]:
+    """The average precision of one class's detections over several scenes.
 
-    From the highest score down, a detection claims the unclaimed true box of its scene that it
-    overlaps most, if that IoU is at least `threshold`, and otherwise is a false positive. Equal
-    scores go by scene and then by index. The result is the area under the curve of precision
-    against recall, where each precision is raised to the best at any higher recall.
+    From the highest score down, a detection is matched to the unmatched true box of its scene that
+    it overlaps most, if that IoU is at least `threshold`. Otherwise it is a false positive. Equal
+    scores are ordered by scene and then by index. The result is the area under the curve of
+    precision against recall, where each precision is raised to the best at any higher recall.
 
     Args:
-      boxes: the detections, `[S, N, 7]`, as for `iou`. Padding is left out.
-      scores: `[S, N]`. A detection whose score is NaN is left out.
-      truth: `[S, M, 7]`, with padding where a scene has fewer.
-      threshold: a number above 0 and at most 1, which may be traced.
-      ignored: `[S, M]` booleans, for true boxes that need not be found, such as hidden ones. A
-        detection that claims nothing, but reaches `threshold` with one of these, is left out.
-      volume: compare volumes, in place of the outlines seen from above.
-      implementation: of the IoU: "cuda", "jnp", or None for the best that the platform has.
+      boxes: The detections. Each is `(x, y, z, dx, dy, dz, yaw)`. Padding is left out.
+      scores: Their scores. A detection whose score is NaN is left out.
+      truth: The true boxes, with padding where a scene has fewer.
+      threshold: A number above 0 and at most 1, which may be traced.
+      ignored: Booleans that mark the true boxes that need not be found, such as hidden ones. An
+        unmatched detection that reaches `threshold` with one of these is left out.
+      volume: Whether to compare volumes rather than the outlines seen from above.
+      implementation: That of the IoU. `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp.
+        While the kernels are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
 
     Returns:
       A scalar from 0 to 1, or NaN if there is no true box to find.
 
     Raises:
-      ValueError: if a shape is wrong, or `threshold` is out of range.
-      TypeError: if `ignored` is not booleans.
+      ValueError: If a shape is wrong, or `threshold` is out of range.
+      TypeError: If `ignored` is not booleans.
 
-    >>> cubes = lambda *xs: [[[x, 0, 0, 1, 1, 1, 0] for x in xs]]
-    >>> float(average_precision(cubes(0.1, 9.0), [[0.9, 0.8]], cubes(0.0, 5.0), 0.5))
-    0.5
+    Examples:
+      >>> cubes = lambda *xs: [[[x, 0, 0, 1, 1, 1, 0] for x in xs]]
+      >>> float(average_precision(cubes(0.1, 9.0), [[0.9, 0.8]], cubes(0.0, 5.0), 0.5))
+      0.5
     """
     op = "average_precision"
     given = checks.floats(op, boxes=boxes, scores=scores, truth=truth)

@@ -1,6 +1,6 @@
 """The order of cells along a space-filling curve."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -68,34 +68,38 @@ _curve_order = Kernel(
 
 @operation("cells", "batch")
 def curve_order(
-    cells: ArrayLike,
+    cells: Annotated[ArrayLike, "cells dims"],
     *,
     curve: Literal["hilbert", "morton"] = "hilbert",
     bits: int = _MOST_BITS,
-    batch: ArrayLike | None = None,
+    batch: Annotated[ArrayLike, "cells"] | None = None,
     implementation: Implementation = None,
-) -> Array:
+) -> Annotated[Array, "cells"]:
     """The order of cells along a space-filling curve, as point transformers serialise a cloud.
 
     Args:
-      cells: integers, `[N, 2]` or `[N, 3]`. A row with a negative one is padding.
+      cells: Integer cells with two or three columns. A row with a negative entry is padding.
       curve: "hilbert", by Skilling's algorithm, or "morton", whose first axis is the most
         significant.
-      bits: of each axis, up to 21. Fewer sort faster, and may turn the Hilbert curve another way.
-        A cell that needs more is an error outside `jit`, and padding within it.
-      batch: `[N]` integer ids. The order is by id first, and a negative id marks padding.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      bits: The number of bits on each axis, up to 21. Fewer bits make a shorter sort, and may
+        orient the Hilbert curve differently. A cell that needs more is an error outside `jit`, and
+        padding within it.
+      batch: The integer id of each cell's cloud. The order is by id first, and a negative id marks
+        padding.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
+        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
 
     Returns:
-      `[N]`, such that `cells[order]` follows the curve. Equal cells keep their order, and padding
-      comes last.
+      The indices for which `cells[order]` follows the curve. Equal cells keep their order, and
+      padding comes last.
 
     Raises:
-      ValueError: for a wrong shape or option, or outside `jit` for a cell that needs more bits.
-      TypeError: if the cells or the ids are not integers.
+      ValueError: For a wrong shape or option, or outside `jit` for a cell that needs more bits.
+      TypeError: If the cells or the ids are not integers.
 
-    >>> curve_order([[1, 0], [-1, 0], [0, 0], [1, 1], [0, 1]]).tolist()
-    [2, 4, 3, 0, 1]
+    Examples:
+      >>> curve_order([[1, 0], [-1, 0], [0, 0], [1, 1], [0, 1]]).tolist()
+      [2, 4, 3, 0, 1]
     """
     op = "curve_order"
     cells = checks.indices(op, "cells", cells)

@@ -1,6 +1,6 @@
 """Farthest point sampling."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -60,38 +60,41 @@ _farthest_points = Kernel(
 
 @operation("points", "start", "batch", on_host=_clouds.near_the_origin("points"))
 def farthest_points(
-    points: ArrayLike,
+    points: Annotated[ArrayLike, "points dims"],
     n: int,
     *,
-    start: ArrayLike = 0,
-    batch: ArrayLike | None = None,
+    start: Annotated[ArrayLike, "*#batch_size"] = 0,
+    batch: Annotated[ArrayLike, "points"] | None = None,
     batch_size: int | None = None,
     implementation: Implementation = None,
-) -> Array:
+) -> Annotated[Array, "*batch_size n"]:
     """Picks `n` points, each as far as possible from those before it. Ties go to the lower index.
 
     Args:
-      points: `[N, 2]` or `[N, 3]`. A row with NaN or inf is padding, and is never picked.
-      n: static, and may exceed N.
-      start: the first pick, which may be traced. With `batch_size` it may be `[batch_size]` too.
-        Where it is not a point of the cloud, the cloud's first point is taken.
-      batch: `[N]` integer ids in any order, for a ragged batch. A negative id marks padding.
-        Points with different ids count as infinitely far apart. So the clouds share the `n` picks
-        and are thinned to the same spacing, and each one's picks are its own farthest points.
-      batch_size: static. It gives `n` picks for each id below it instead.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      points: A cloud with two or three columns. A row with NaN or inf is padding, and is never
+        picked.
+      n: The static number of picks, which may exceed the number of points.
+      start: The index of the first pick, which may be traced. With `batch_size`, there may be one
+        for each cloud. If it is not a point of the cloud, the cloud's first point is taken.
+      batch: The integer id of each point's cloud, for a ragged batch, in any order. A negative id
+        marks padding. Points with different ids count as infinitely far apart, so the clouds share
+        the `n` picks and are thinned to the same spacing.
+      batch_size: The static number of clouds. If it is given, each cloud gets `n` picks of its own.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
+        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
 
     Returns:
-      `[n]` indices into `points`, or `[batch_size, n]`. None comes twice, even among equal points,
-      and -1 follows once all have been picked.
+      Indices into `points`, with a leading axis only if `batch_size` is given. No index comes
+      twice, even among equal points, and -1 follows once all points have been picked.
 
     Raises:
-      ValueError: for a wrong shape or option. Outside `jit`, also for an id of `batch_size` or
+      ValueError: For a wrong shape or option. Outside `jit`, also for an id of `batch_size` or
         more, which is padding within it.
-      TypeError: if the points are not floats, an index or id is not an integer, or `n` is traced.
+      TypeError: If the points are not floats, an index or id is not an integer, or `n` is traced.
 
-    >>> farthest_points([[0.0, 0.0], [0.0, 0.0], [1.0, 0.0]], 4).tolist()
-    [0, 2, 1, -1]
+    Examples:
+      >>> farthest_points([[0.0, 0.0], [0.0, 0.0], [1.0, 0.0]], 4).tolist()
+      [0, 2, 1, -1]
     """
     op = "farthest_points"
     (points,) = _clouds.clouds(op, points=points)

@@ -1,7 +1,7 @@
 """Nearest neighbours, ball queries and Chamfer distance."""
 
 import functools
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -117,42 +117,46 @@ def _distances_jvp(
     on_host=_clouds.near_the_origin("points", "queries"),
 )
 def knn(
-    queries: ArrayLike,
-    points: ArrayLike,
+    queries: Annotated[ArrayLike, "queries dims"],
+    points: Annotated[ArrayLike, "points dims"],
     k: int,
     *,
     exclude_self: bool = False,
-    batch: ArrayLike | None = None,
-    query_batch: ArrayLike | None = None,
+    batch: Annotated[ArrayLike, "points"] | None = None,
+    query_batch: Annotated[ArrayLike, "queries"] | None = None,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> tuple[Array, Array]:
+) -> tuple[Annotated[Array, "queries k"], Annotated[Array, "queries k"]]:
     """The `k` nearest points of each query, exactly. Ties go to the lower index.
 
     A row with NaN or inf is padding: it has no neighbours, and is nobody's neighbour.
 
     Args:
-      queries: `[Q, D]`. Two or three columns are searched through a tree, and any other number,
-        as for features, by trying every pair.
-      points: `[N, D]`.
-      k: static, and may exceed N.
-      exclude_self: whether point i is never a neighbour of query i. Equal points still are.
-      batch: `[N]` integer ids in any order, for a ragged batch. A negative id marks padding.
-      query_batch: `[Q]` ids. A query sees only the points that have its own.
-      deterministic: makes the kernels give the same bits for the gradient of `points` on every run.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      queries: The positions to search from. With two or three columns the search uses a tree. With
+        any other number, as for features, it tries every pair.
+      points: The cloud to search.
+      k: The static number of neighbours, which may exceed the number of points.
+      exclude_self: Whether point i is never a neighbour of query i. Equal points still are.
+      batch: The integer id of each point's cloud, for a ragged batch, in any order. A negative id
+        marks padding.
+      query_batch: The id of each query. A query finds only points with the same id.
+      deterministic: Makes the kernels give the same bits for the gradient of `points` on every run.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
+        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
 
     Returns:
-      `indices` and squared `distances`, each `[Q, k]`, nearest first. A missing neighbour has index
-      -1 and distance inf. The distances have gradients in `queries` and `points`.
+      `(indices, distances)`, nearest first. Distances are squared, and are computed in at least
+      float32. A missing neighbour has index -1 and distance inf. The distances have gradients with
+      respect to `queries` and `points`.
 
     Raises:
-      ValueError: for a wrong shape or option, or if only one of the two ids is given.
-      TypeError: if the clouds are not floats, the ids are not integers, or `k` is traced.
+      ValueError: For a wrong shape or option, or if only one of the two ids is given.
+      TypeError: If the clouds are not floats, the ids are not integers, or `k` is traced.
 
-    >>> indices, distances = knn([[0.0, 0.0]], [[3.0, 0.0], [0.0, 1.0]], 3)
-    >>> indices.tolist(), distances.tolist()
-    ([[1, 0, -1]], [[1.0, 9.0, inf]])
+    Examples:
+      >>> indices, distances = knn([[0.0, 0.0]], [[3.0, 0.0], [0.0, 1.0]], 3)
+      >>> indices.tolist(), distances.tolist()
+      ([[1, 0, -1]], [[1.0, 9.0, inf]])
     """
     queries, points = _clouds.clouds("knn", any_width=True, queries=queries, points=points)
     operands = _operands("knn", queries, points, query_batch, batch, exclude_self)
@@ -171,38 +175,42 @@ def knn(
     on_host=_clouds.near_the_origin("points", "queries"),
 )
 def ball_query(
-    queries: ArrayLike,
-    points: ArrayLike,
-    radius: ArrayLike,
+    queries: Annotated[ArrayLike, "queries dims"],
+    points: Annotated[ArrayLike, "points dims"],
+    radius: Annotated[ArrayLike, "#queries"],
     k: int,
     *,
     exclude_self: bool = False,
-    batch: ArrayLike | None = None,
-    query_batch: ArrayLike | None = None,
+    batch: Annotated[ArrayLike, "points"] | None = None,
+    query_batch: Annotated[ArrayLike, "queries"] | None = None,
     implementation: Implementation = None,
-) -> Array:
+) -> Annotated[Array, "queries k"]:
     """The first `k` points by index that are nearer than `radius` to each query, as in PointNet++.
 
     Args:
-      queries: `[Q, 2]` or `[Q, 3]`. A row with NaN or inf is padding, here and in `points`.
-      points: `[N, 2]` or `[N, 3]`.
-      radius: not squared; a number or `[Q]`, which may be traced. A point at exactly this distance
-        is outside, so a radius that is not positive finds nothing.
-      k: static, and may exceed N.
-      exclude_self: whether point i is left out of the ball of query i.
-      batch: `[N]` integer ids in any order, for a ragged batch. A negative id marks padding.
-      query_batch: `[Q]` ids. A query sees only the points that have its own.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      queries: The centres of the balls, with two or three columns. A row with NaN or inf is
+        padding, here and in `points`.
+      points: The cloud to search.
+      radius: The radius, not squared: one number, or one for each query. It may be traced. A point
+        at exactly this distance is outside, so a radius that is not positive finds nothing.
+      k: The static number of results for each query, which may exceed the number of points.
+      exclude_self: Whether point i is left out of the ball of query i.
+      batch: The integer id of each point's cloud, for a ragged batch, in any order. A negative id
+        marks padding.
+      query_batch: The id of each query. A query finds only points with the same id.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
+        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
 
     Returns:
-      `[Q, k]` indices in rising order, followed by -1 where a ball holds fewer.
+      Indices into `points` in ascending order, followed by -1 where a ball holds fewer than `k`.
 
     Raises:
-      ValueError: for a wrong shape or option, or if only one of the two ids is given.
-      TypeError: if the clouds are not floats, the ids are not integers, or `k` is traced.
+      ValueError: For a wrong shape or option, or if only one of the two ids is given.
+      TypeError: If the clouds are not floats, the ids are not integers, or `k` is traced.
 
-    >>> ball_query([[0.0, 0.0]], [[0.9, 0.0], [1.0, 0.0], [0.1, 0.0]], 1.0, 3).tolist()
-    [[0, 2, -1]]
+    Examples:
+      >>> ball_query([[0.0, 0.0]], [[0.9, 0.0], [1.0, 0.0], [0.1, 0.0]], 1.0, 3).tolist()
+      [[0, 2, -1]]
     """
     queries, points = _clouds.clouds("ball_query", queries=queries, points=points)
     operands = _operands("ball_query", queries, points, query_batch, batch, exclude_self)
@@ -218,29 +226,35 @@ def ball_query(
 
 @operation("a", "b", on_host=_clouds.near_the_origin("a", "b"))
 def chamfer(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: Annotated[ArrayLike, "n dims"],
+    b: Annotated[ArrayLike, "m dims"],
     *,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The mean squared distance to the nearest point of the other cloud, summed over both ways.
+) -> Annotated[Array, ""]:
+    """The Chamfer distance between two clouds.
+
+    It is the mean squared distance from a point to the nearest point of the other cloud, summed
+    over both directions, and is computed in at least float32.
 
     Args:
-      a: `[N, 2]` or `[N, 3]`. A row with NaN or inf is padding, and does not count in the mean.
-      b: `[M, 2]` or `[M, 3]`, likewise.
-      deterministic: makes the kernels give the same bits for the gradients on every run.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      a: A cloud with two or three columns. A row with NaN or inf is padding, and does not count in
+        the mean.
+      b: The other cloud.
+      deterministic: Makes the kernels give the same bits for the gradients on every run.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
+        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
 
     Returns:
       A scalar with gradients in both clouds. It is 0 if either is empty or holds only padding.
 
     Raises:
-      ValueError: for a wrong shape or option.
-      TypeError: if the clouds are not floats.
+      ValueError: For a wrong shape or option.
+      TypeError: If the clouds are not floats.
 
-    >>> float(chamfer([[0.0, 0.0], [0.0, 2.0]], [[1.0, 0.0]]))  # (1 + 5) / 2 + 1
-    4.0
+    Examples:
+      >>> float(chamfer([[0.0, 0.0], [0.0, 2.0]], [[1.0, 0.0]]))  # (1 + 5) / 2 + 1
+      4.0
     """
     a, b = _clouds.clouds("chamfer", a=a, b=b)
     deterministic = checks.deterministic("chamfer", deterministic)
