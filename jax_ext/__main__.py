@@ -12,8 +12,8 @@ import jaxlib.version
 import numpy as np
 
 import jax_ext
-from jax_ext import bev, fields, pixels, rays, scatter, sparse
-from jax_ext._core import extension, installation
+from jax_ext import bev, boxes, fields, pixels, points, rays, scatter, sparse, splats
+from jax_ext._core import extension, installation, trial
 
 __all__: list[str] = []
 
@@ -68,6 +68,31 @@ def _pixels(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
     return np.asarray(found).view(np.uint8), expected
 
 
+def _splats(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
+    """One round Gaussian on the optical axis, with a deviation of 10 pixels."""
+    color, K = rng.random((1, 3), np.float32), [[50.0, 0, 8], [0, 50, 8], [0, 0, 1]]
+    shape = [[0.0, 0, 5]], [[1.0, 0, 0, 0]], np.ones((1, 3), np.float32)
+    out = splats.rasterize(
+        *map(np.float32, (*shape, [0.5], color, np.eye(4), K)), 16, 16, capacity=4, **path
+    )
+    squares = ((np.mgrid[:16, :16] - 7.5) ** 2).sum(0)
+    return out.color, 0.5 * np.exp(-squares / (2 * 100.3))[..., None] * color
+
+
+def _points(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
+    cloud = rng.random((300, 3), np.float32)
+    squares = ((cloud[:, None] - cloud.astype(float)) ** 2).sum(-1)
+    return points.knn(cloud, cloud, 4, **path)[1], np.sort(squares)[:, :4]
+
+
+def _boxes(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
+    """Unit cubes in a row along their heading."""
+    along = rng.random(20)
+    row = np.outer(along, [0.8, 0.6, 0, 0, 0, 0, 0]) + np.array([0, 0, 0, 1, 1, 1, np.arcsin(0.6)])
+    gaps = np.abs(along[:, None] - along)
+    return boxes.iou(np.float32(row), np.float32(row), **path), (1 - gaps) / (1 + gaps)
+
+
 _CHECKS: dict[str, Callable[..., tuple[Any, Any]]] = {
     "rays.distortion_loss": _rays,
     "fields.mlp": _fields,
@@ -75,7 +100,11 @@ _CHECKS: dict[str, Callable[..., tuple[Any, Any]]] = {
     "bev.lift_splat": _bev,
     "sparse.conv": _sparse,
     "pixels.subtract": _pixels,
+    "splats.rasterize": _splats,
+    "points.knn": _points,
+    "boxes.iou": _boxes,
 }
+_ON_TRIAL = (_splats, _points, _boxes)
 
 
 def _describe_kernels() -> str:
@@ -113,10 +142,14 @@ def _main() -> int:
 
     mismatches = 0
     for name, check in _CHECKS.items():
-        found, expected = check(np.random.default_rng(0), implementation=path)
+        held_back = path == "cuda" and check in _ON_TRIAL and not trial.enabled()
+        found, expected = check(
+            np.random.default_rng(0), implementation="jnp" if held_back else path
+        )
         error = np.linalg.norm(np.asarray(found, float) - expected) / np.linalg.norm(expected)
         mismatches += not error <= _TOLERANCE
-        print(f"{name:22}{'ok' if error <= _TOLERANCE else 'MISMATCH':10}error {error:.1e}")
+        note = " (as jnp: its kernel is on trial)" if held_back else ""
+        print(f"{name:22}{'ok' if error <= _TOLERANCE else 'MISMATCH':10}error {error:.1e}{note}")
     return min(mismatches, 1)
 
 

@@ -109,7 +109,7 @@ def test_the_self_check_passes():
     printed = subprocess.check_output([sys.executable, "-m", "jax_ext"], text=True)
     assert f"jax {jax.__version__}" in printed
     assert ("built for sm_" in printed) == jax_ext.has_kernels()
-    assert printed.count(" ok ") == 6
+    assert printed.count(" ok ") == 9
 
 
 @pytest.mark.parametrize("wrong", [1.001, np.nan])
