@@ -6,7 +6,7 @@
 from jax_ext import bev, boxes, fields, pixels, points, rays, scatter, scenes, sparse, splats
 from jax_ext._core.extension import default_implementation, export_checks, has_kernels
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "__version__",
     "bev",
