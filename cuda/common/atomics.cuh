@@ -1,5 +1,5 @@
-// Reducing rows where they lie, with atomics. This wins where sorting would cost more than the rows
-// themselves: when they are narrow or few.
+// Segment reductions with atomics, which read the rows in their given order. This is faster than
+// sorting when the rows are narrow or few, since the sort would then cost more than the rows.
 //
 // An operation is a struct with:
 //   Value                        the type of the accumulators
@@ -235,7 +235,7 @@ void with_accumulators(Call& call, const Tensor& result, Acc<T> identity, Fn&& u
   const int64_t count = result.size();
   const bool direct = result.item_bytes() == sizeof(Acc<T>);
   Acc<T>* table = direct ? result.as<Acc<T>>() : call.workspace.take<Acc<T>>(count);
-  // Behind a gate, few blocks: they most likely have nothing to do.
+  // A gated launch (see Gate in rows.cuh) usually exits at once, so it gets few blocks.
   const int64_t most = gate.flag ? 2 * multiprocessors() : INT_MAX;
   const Grid grid{blocks_for(std::min(ceil_div(count, 8 * kTableThreads), most), 1), kTableThreads};
   const Acc<T>* nothing = nullptr;

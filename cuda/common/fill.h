@@ -13,7 +13,7 @@ struct Fill {
   uint8_t value;
 };
 
-// At most four. The next kernel may overlap this one.
+// Fills up to four buffers. The next kernel may start early, by programmatic dependent launch.
 void fill_together(std::initializer_list<Fill> fills, cudaStream_t stream);
 
 }  // namespace jax_ext

@@ -45,8 +45,9 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
-  // From sm_90, start once the kernel before has called `let_next_kernel_start`. The kernel must
-  // call `wait_for_previous_kernel` before it touches anything that that one writes.
+  // Programmatic dependent launch, from sm_90: the kernel starts once its predecessor has called
+  // `let_next_kernel_start`. It must call `wait_for_previous_kernel` before it touches anything
+  // that the predecessor writes.
   bool overlaps_previous = false;
 };
 

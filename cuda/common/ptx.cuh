@@ -46,7 +46,8 @@ __device__ inline Words load_matrices(const void* row) {
   return w;
 }
 
-// The inverse. Lane l gives word i to row l / 4 of matrix i, and the matrices lie back to back.
+// The inverse of `load_matrices`. Lane l gives word i to row l / 4 of matrix i, and the matrices
+// lie back to back.
 __device__ inline void store_matrices(uint32_t* first, const Words& w) {
   const int lane = threadIdx.x % 32;
 #if __CUDA_ARCH__ >= 900

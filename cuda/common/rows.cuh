@@ -56,7 +56,9 @@ inline void start_from_source(const Call& call) {
   if (source.data != table.data) copy_bytes(table.data, source.data, table.bytes(), call.stream);
 }
 
-// Lets the device choose between two sequences of kernels, since the host may not wait to ask it.
+// A flag in device memory that makes a kernel exit at once. A handler may not wait for the device,
+// so to choose between two sequences of kernels by the data, it launches both behind opposite
+// gates.
 struct Gate {
   const int* flag = nullptr;  // without one, the gate is open
   bool opens_if_set = false;
@@ -135,7 +137,7 @@ __device__ Vec<T, N> repeat(T value) {
 
 constexpr int kMapThreads = 256;
 
-// For each thread, so that enough bytes are in flight.
+// The loads that each thread issues at once, so that enough bytes are in flight.
 template <typename Map>
 constexpr int kMapRows = sizeof(typename Map::Value) <= 4 ? 8 : 4;
 

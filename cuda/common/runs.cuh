@@ -1,5 +1,6 @@
-// Reducing runs of rows that a sort has brought together. Work is split by rows, not by segments,
-// so no pattern of ids unbalances it, and nothing is atomic, so every run gives the same bits.
+// A segmented reduction over sorted rows. A "run" is the adjacent rows of one segment. Work is
+// split by rows, not by segments, so no pattern of ids unbalances it. Nothing is atomic, so the
+// result is bitwise repeatable.
 //
 // A reduction is a struct with:
 //   Item stage(row)                 what the threads of a group need to know of a row
@@ -17,7 +18,7 @@ namespace jax_ext {
 // An order of the rows in which those of one key are adjacent and ascending.
 struct Runs {
   Ids sorted;
-  const int32_t* order;  // null if the rows are in order as they lie
+  const int32_t* order;  // null if the rows are already sorted
   bool by_element;       // each batch element is sorted apart, and `order` counts from its start
   Gate gate = {};
 
@@ -36,7 +37,8 @@ struct Runs {
     return {sorted.key_for(id, row), row};
   }
 
-  // What ascends among the ids that end at `end`. Negative ones may come first, or last as padding.
+  // The sort key of a row among the ids that end at `end`. Negative ids may come first, or last as
+  // padding.
   __device__ int rank(int position, int end) const {
     const int id = sorted.values[position];
     return id >= 0 ? min(id, sorted.segments) : sorted.values[end - 1] < 0 ? sorted.segments : -1;
@@ -66,7 +68,7 @@ void sort_rows(const Ids& ids, uint32_t stride, int32_t* sorted, int32_t* order,
 // The call's plan if its strategy is "plan". Otherwise sorts its ids, in the workspace.
 Runs find_runs(Call& call);
 
-// The rows as they lie, behind a gate that closes if their ids turn out not to be sorted.
+// The rows in their given order, behind a gate that closes if their ids turn out not to be sorted.
 Runs runs_if_sorted(Call& call);
 
 constexpr int kRunThreads = 256;
