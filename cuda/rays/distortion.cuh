@@ -8,7 +8,7 @@
 
 namespace jax_ext::rays {
 
-// A product in which a zero cotangent or weight silences anything, even inf.
+// `scale * value`, but 0 for a zero `scale` even if `value` is inf or NaN.
 template <typename V>
 __device__ V scaled(V scale, V value) {
   return scale == 0 ? V(0) : scale * value;
@@ -29,7 +29,7 @@ struct Stretch {
 // Each sample's distance from the one before it on its ray; 0 if there is none.
 template <typename V>
 __device__ Vec<V, kItems> gaps_of(const Tile& tile, const Vec<V, kItems>& ts, V previous) {
-  const Mask followers = afresh(tile.owned & ~tile.heads);
+  const Mask followers = opaque_copy(tile.owned & ~tile.heads);
   Vec<V, kItems> gaps;
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {

@@ -33,11 +33,11 @@ Layout describe(const Call& call, const Tensor& per_sample, const Tensor& plan, 
   return layout;
 }
 
-void take_board(Call& call, Layout& layout) {
-  const int64_t slots = layout.batch * layout.channel_groups * layout.board_slots();
+void take_lookback(Call& call, Layout& layout) {
+  const int64_t slots = layout.batch * layout.channel_groups * layout.lookback_slots();
   const int64_t bytes = slots * kPostedValues * layout.value_bytes;
-  layout.board = call.workspace.take<char>(bytes);
-  layout.fills[0] = {layout.board, bytes, ~0u};
+  layout.lookback = call.workspace.take<char>(bytes);
+  layout.fills[0] = {layout.lookback, bytes, ~0u};
 }
 
 }  // namespace
@@ -47,7 +47,7 @@ Layout plan_tiles(Call& call, const Tensor& per_sample, std::initializer_list<Te
   Layout layout = describe(call, per_sample, call.output("plan"), channel_groups);
   if (layout.rays_per_tile) return layout;
   layout.writes_plan = true;
-  take_board(call, layout);
+  take_lookback(call, layout);
   Fill* next = layout.fills + 1;
   for (const Tensor& result : per_ray) *next++ = {result.data, result.bytes(), 0};
   return layout;
@@ -55,7 +55,7 @@ Layout plan_tiles(Call& call, const Tensor& per_sample, std::initializer_list<Te
 
 Layout reuse_tiles(Call& call, const Tensor& per_sample, bool scans) {
   Layout layout = describe(call, per_sample, call.input("plan"), 1);
-  if (scans && !layout.rays_per_tile) take_board(call, layout);
+  if (scans && !layout.rays_per_tile) take_lookback(call, layout);
   return layout;
 }
 

@@ -1,7 +1,17 @@
-// Ray kernels split their work by samples, into one tile per block, so that neither empty rays nor
-// very long ones upset the balance. A boundary between tiles moves back to the start of its ray if
+// Ray kernels divide their work by samples, one tile to a block, so that neither empty rays nor
+// very long ones unbalance the load. A boundary between tiles moves back to the start of its ray if
 // that is near, so most tiles hold whole rays and never wait for a neighbour. Only a long ray is
-// cut, and its tiles then pass sums to each other (tile_scan.cuh).
+// cut, and its tiles then combine their partial sums by look-back (tile_scan.cuh).
+//
+// Terms used in this folder:
+// - element: one member of the batch, with its own packing.
+// - tile: the samples between two boundaries.
+// - window: the kWindow samples that a block's threads hold. It is aligned, and contains the tile.
+// - slot: a ray's position among the rays in order of their starts.
+// - head, tail: the first and the last sample of a ray.
+// - plan: a result of the forward kernel that the backward kernel reuses. It holds the boundaries,
+//   and the prefix that came into each tile's scans.
+// - look-back buffer: scratch memory in which each tile posts its partial sums for later tiles.
 #pragma once
 
 #include <initializer_list>
@@ -22,7 +32,7 @@ constexpr int kGroup = kWarpSize;  // tiles whose sums are also posted as one
 constexpr int kPostedValues = 11;  // by one tile, over all scans of a kernel
 constexpr int kSavedValues = 5;    // by one tile, for the backward pass
 
-// Blocks per multiprocessor to leave registers for.
+// The minimum blocks per multiprocessor for __launch_bounds__. Doubles need all the registers.
 template <typename T>
 constexpr int occupancy(int blocks) {
   return sizeof(T) == 8 ? 1 : blocks;
@@ -54,23 +64,24 @@ struct Layout {
   int channel_groups;                  // blocks that share each tile
   int rays_per_tile;  // not 0 when dense rays are short enough to tile without a plan
 
-  // For each batch element: the boundaries, then what each tile's forward scans took in.
+  // The plan of each element: its boundaries, then the prefixes of each tile's forward scans.
   uint32_t* plan;
   int64_t plan_words;
-  void* board;  // where tiles post their sums
+  void* lookback;  // the look-back buffer
   int value_bytes;
 
   // For prepare.cuh.
   bool writes_plan, prepares_itself;
   Fill fills[5];
 
-  __host__ __device__ int board_slots() const { return tiles + ceil_div(tiles, kGroup); }
+  __host__ __device__ int lookback_slots() const { return tiles + ceil_div(tiles, kGroup); }
 
   __device__ Boundary* boundaries(int64_t element) const {
     return reinterpret_cast<Boundary*>(plan + element * plan_words);
   }
 
-  // Any values are safe here: a run is cut to the buffer, and a bad ray is empty and last.
+  // Safe for a corrupt packing: a run is clipped to the buffer, and a ray id out of range gives an
+  // empty run at the end.
   __device__ Run run(int64_t element, int slot) const {
     if (!starts) return {0, 0, samples};
     const int64_t offset = element * rays;

@@ -1,19 +1,23 @@
-// How light fades along a ray, for a field of densities and for one of alphas.
+// Transmittance along a ray and its gradient, from densities (`Densities`) or from alphas
+// (`Alphas`).
 //
-// Both are built from a thread's samples. `composite` finds the transmittance, and `pull_back`
-// turns the cotangents of weights and transmittance into that of the field, with a true reverse
-// scan: a ray's total less a prefix would leave a rounding error for a last delta of 1e10 to
-// multiply.
+// Both classes are built from a thread's samples. `composite` finds the transmittance, and
+// `pull_back` turns the cotangents of the weights and the transmittance into that of the densities
+// or alphas. It uses a true reverse scan. Subtracting a prefix from the ray's total would leave a
+// rounding error, which a last delta of 1e10 would then multiply.
+//
+// A `depth` here is an optical depth, sigma * delta. `d_scaled` is the derivative of the loss by a
+// factor that scales all the light that reaches a sample, or a stretch of samples.
 #pragma once
 
 #include "rays/distortion.cuh"
 
 namespace jax_ext::rays {
 
-__device__ inline double fade(double depth) { return exp(-depth); }
+__device__ inline double transmitted(double depth) { return exp(-depth); }
 __device__ inline double absorbed(double depth) { return -expm1(-depth); }
 
-__device__ inline float fade(float depth) {
+__device__ inline float transmitted(float depth) {
 #ifdef __CUDA_ARCH__
   float light;  // __expf spends three more instructions on results below 1e-38
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(light) : "f"(depth * -1.44269504f));
@@ -23,10 +27,10 @@ __device__ inline float fade(float depth) {
 #endif
 }
 
-// expm1f would cost as much as the rest of the forward pass. This is good to 1e-6.
+// 1 - exp(-x), accurate to 1e-6. expm1f would cost as much as the rest of the forward pass.
 __device__ inline float absorbed(float x) {
   const float thin = x * (1 + x * (-0.5f + x * (1.f / 6 + x * (-1.f / 24 + x * (1.f / 120)))));
-  return fabsf(x) < 0.125f ? thin : 1 - fade(x);
+  return fabsf(x) < 0.125f ? thin : 1 - transmitted(x);
 }
 
 template <typename V>
@@ -54,21 +58,22 @@ class Densities {
     scan<Pass<0, How>>(
         tile, [&](int i) { return Sum<V>{depths_[i]}; },
         [&](int i, Sum<V> before) {
-          on_transmittance(i, fade(before.v[0]));
-          leaving_[i] = fade(before.v[0] + depths_[i]);
+          on_transmittance(i, transmitted(before.v[0]));
+          leaving_[i] = transmitted(before.v[0] + depths_[i]);
         });
   }
 
   // The cotangent of sigma * delta.
   __device__ Values pull_back(const Tile& tile, const Values& weights, const Values& d_weights,
                               const Values* transmittance, const Values& d_transmittance) const {
-    Values shown = each([&](int i) { return weights[i] * d_weights[i]; }), result;
+    Values d_scaled = each([&](int i) { return weights[i] * d_weights[i]; }), result;
     if (transmittance) {
-      shown = each([&](int i) { return shown[i] + (*transmittance)[i] * d_transmittance[i]; });
+      d_scaled =
+          each([&](int i) { return d_scaled[i] + (*transmittance)[i] * d_transmittance[i]; });
     }
-    tile.blank(V(0), shown);
+    tile.blank(V(0), d_scaled);
     scan<Pass<0, Carry::kExchange, true>>(
-        tile, [&](int i) { return Sum<V>{shown[i]}; },
+        tile, [&](int i) { return Sum<V>{d_scaled[i]}; },
         [&](int i, Sum<V> behind) { result[i] = leaving_[i] * d_weights[i] - behind.v[0]; });
     return result;
   }
@@ -77,28 +82,30 @@ class Densities {
   Values depths_, leaving_;
 };
 
-// What a stretch of a ray absorbs and what it lets through. They add up to 1, but each keeps digits
-// that the other loses: a product of a million factors near 1 would drift.
+// The fractions of light that a stretch of a ray absorbs (`alpha`) and transmits (`clear`). They
+// add up to 1, but both are kept for precision: a product of a million factors near 1 would drift.
 template <typename V>
-struct Veil {
+struct Attenuation {
   using Value = V;
   V alpha, clear;
-  __device__ static Veil identity() { return {0, 1}; }
-  __device__ Veil then(const Veil& next) const {
+  __device__ static Attenuation identity() { return {0, 1}; }
+  __device__ Attenuation then(const Attenuation& next) const {
     const V both = alpha + clear * next.alpha;
     return {both, fabs(both) < V(0.5) ? 1 - both : clear * next.clear};
   }
 };
 
-// A stretch seen from the front: the veil over all behind it, and the cotangent that it shows.
+// The element of the backward scan: a stretch's attenuation of everything behind it, and the
+// derivative of the loss by the light that enters it.
 template <typename V>
 struct Layer {
   using Value = V;
-  Veil<V> veil;
-  V shown;
-  __device__ static Layer identity() { return {Veil<V>::identity(), 0}; }
+  Attenuation<V> attenuation;
+  V d_scaled;
+  __device__ static Layer identity() { return {Attenuation<V>::identity(), 0}; }
   __device__ Layer then(const Layer& front) const {
-    return {front.veil.then(veil), front.shown + front.veil.clear * shown};
+    return {front.attenuation.then(attenuation),
+            front.d_scaled + front.attenuation.clear * d_scaled};
   }
 };
 
@@ -117,25 +124,27 @@ class Alphas {
   template <Carry How, typename Visit>
   __device__ void composite(const Tile& tile, Visit on_transmittance) {
     scan<Pass<0, How>>(
-        tile, [&](int i) { return veil(i); },
-        [&](int i, const Veil<V>& before) { on_transmittance(i, entering_[i] = before.clear); });
+        tile, [&](int i) { return attenuation(i); },
+        [&](int i, const Attenuation<V>& before) {
+          on_transmittance(i, entering_[i] = before.clear);
+        });
   }
 
   __device__ Values pull_back(const Tile& tile, const Values&, const Values& d_weights,
                               const Values*, const Values& d_transmittance) const {
-    Values shown = each([&](int i) { return alphas_[i] * d_weights[i] + d_transmittance[i]; }),
+    Values d_scaled = each([&](int i) { return alphas_[i] * d_weights[i] + d_transmittance[i]; }),
            result;
-    tile.blank(V(0), shown);
+    tile.blank(V(0), d_scaled);
     scan<Pass<0, Carry::kExchange, true>>(
-        tile, [&](int i) { return Layer<V>{veil(i), shown[i]}; },
+        tile, [&](int i) { return Layer<V>{attenuation(i), d_scaled[i]}; },
         [&](int i, const Layer<V>& behind) {
-          result[i] = entering_[i] * (d_weights[i] - behind.shown);
+          result[i] = entering_[i] * (d_weights[i] - behind.d_scaled);
         });
     return result;
   }
 
  private:
-  __device__ Veil<V> veil(int i) const { return {alphas_[i], 1 - alphas_[i]}; }
+  __device__ Attenuation<V> attenuation(int i) const { return {alphas_[i], 1 - alphas_[i]}; }
   Values alphas_, entering_;
 };
 

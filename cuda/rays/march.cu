@@ -1,5 +1,6 @@
-// Marching rays through an occupancy grid: count each ray's samples, give each ray its place, then
-// walk again to write them. A warp walks one ray, so its samples are stored side by side.
+// Marching rays through an occupancy grid, in three stages: count each ray's samples, find each
+// ray's offset with a prefix sum, and walk the rays again to write the samples. One warp walks one
+// ray, so its stores are coalesced.
 #include <cub/block/block_scan.cuh>
 
 #include "common/dtypes.cuh"

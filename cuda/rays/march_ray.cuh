@@ -1,4 +1,7 @@
 // One ray's steps through an occupancy grid.
+//
+// To skip empty space, the grid is summarised in bricks of kBrick^3 cells. A march is one call of
+// `rays.march`; under vmap there are several.
 #pragma once
 
 #include "common/launch.cuh"
@@ -87,7 +90,7 @@ struct Grids {
   }
 };
 
-// The operands that describe the rays of a batch of marches. See `_course` in _march.py.
+// The operands that describe the rays of a batch of marches. See `_schedule` in _march.py.
 template <typename P>
 struct Courses {
   const P* origins;  // these two in the grid's coordinates

@@ -1,4 +1,5 @@
-// What comes before a kernel's scans: planning the tiles, clearing the board and zeroing results.
+// The work before a kernel's scans: planning the tiles, clearing the look-back buffer and zeroing
+// the results. See layout.cuh for the terms.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -34,7 +35,8 @@ __device__ inline void write_boundary(const Layout& layout, int element, int ind
     }
   }
   layout.boundaries(element)[index] = boundary;
-  // Most tiles save nothing, but the plan is a result, which XLA may copy.
+  // Most tiles save no prefix, but the plan is a result that XLA may copy, so it must be
+  // initialised.
   const int words = kSavedValues * layout.value_bytes / 4;
   auto* saved = reinterpret_cast<uint32_t*>(layout.boundaries(element) + layout.tiles + 1);
 #pragma unroll 1
@@ -59,7 +61,7 @@ __device__ inline void prepare(const Layout& layout) {
 #pragma unroll 1
   for (const Fill& fill : layout.fills) apply(fill);
   if (first < end) write_boundary(layout, element, first++, slot, run);
-  // The whole warp helps with the rest of a long ray's.
+  // A long ray spans many boundaries, so the whole warp writes the rest of them.
   for (unsigned lanes = __ballot_sync(kFullMask, first < end); lanes; lanes &= lanes - 1) {
     const auto its = [&](int value) { return __shfl_sync(kFullMask, value, __ffs(lanes) - 1); };
     const int its_element = its(element), its_slot = its(slot), its_end = its(end);
@@ -80,17 +82,18 @@ __device__ inline void prepare_together(const Layout& layout) {
 int64_t preparing_threads(const Layout& layout);
 void launch_prepare(const Layout& layout, cudaStream_t stream);
 
-// Launches `kernel(layout, args...)` on the tiles, prepared.
+// Launches `kernel(layout, args...)` on the tiles, after `prepare`.
 //
-// Outside a CUDA graph, each launch costs the host about as much as a small batch costs the GPU. So
-// there a grid that is small enough to be resident all at once prepares itself.
+// Outside a CUDA graph, each launch costs the host about as much time as a small batch costs the
+// GPU. So there, a grid that is small enough to be resident all at once runs `prepare` itself, in a
+// cooperative launch.
 template <typename... Params, typename... Args>
 void launch_tiles(void (*kernel)(Layout, Params...), Layout layout, cudaStream_t stream,
                   Args... args) {
   const int64_t tiles = layout.rays_per_tile ? ceil_div(layout.batch, layout.rays_per_tile)
                                              : layout.batch * layout.tiles;
   Grid grid = {blocks_for(tiles * layout.channel_groups, 1), kThreads};
-  if (layout.board) {
+  if (layout.lookback) {
     if (!is_capturing(stream) && grid.blocks.x <= 2 * multiprocessors() &&
         preparing_threads(layout) <= grid.blocks.x * kThreads) {
       layout.prepares_itself = true;

@@ -132,8 +132,8 @@ struct RayCotangents {
   }
 };
 
-// What training seldom needs costs registers, and is left out unless `Full`: gradients to deltas
-// and ts, and the cotangent of the transmittance.
+// Gradients to deltas and ts, and the cotangent of the transmittance, cost registers and are seldom
+// needed in training. They are compiled only if `Full`.
 template <typename T, bool Density, bool Full, int Lead = 0>
 __global__ void __launch_bounds__(kThreads, occupancy<T>(Full ? 1 : 2))
     render_backward_kernel(const __grid_constant__ Layout layout, Inputs<T> in, Results<const T> d,

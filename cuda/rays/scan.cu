@@ -4,7 +4,8 @@
 namespace jax_ext::rays {
 namespace {
 
-// A product with its rounding error beside it, which would otherwise build up along a long ray.
+// A compensated product. It carries its rounding error, which would otherwise build up along a long
+// ray.
 template <typename V>
 struct Product {
   using Value = V;
@@ -44,8 +45,8 @@ __global__ void __launch_bounds__(kThreads)
   tile.store(out, y);
 }
 
-// The product before a factor times the sum of what follows it. Nothing is divided, so zeros are
-// safe.
+// A factor's gradient is the product of the factors before it, times a sum over those after it.
+// Nothing is divided, so zeros are safe.
 template <typename T, bool Reverse>
 __global__ void __launch_bounds__(kThreads)
     cumprod_backward_kernel(const __grid_constant__ Layout layout, const T* in, const T* d_out,

@@ -22,9 +22,10 @@ __device__ auto each(Fn value) {
   return values;
 }
 
-// Hides that masks repeat. The compiler would otherwise keep the tests of their bits from one scan
-// to the next, and spend more on spilling predicates than on the scans.
-__device__ inline Mask afresh(Mask mask) {
+// Returns `mask` through an empty asm statement, so that the compiler cannot tell that two uses are
+// the same value. It would otherwise keep the tests of its bits from one scan to the next, and
+// spend more on spilling predicates than on the scans.
+__device__ inline Mask opaque_copy(Mask mask) {
   asm volatile("" : "+r"(mask));
   return mask;
 }
@@ -35,7 +36,7 @@ __device__ inline void prefetch_to_l1(const void* address) {
 #endif
 }
 
-// Load first and call `find_rays` after, so that the samples are on their way during the search.
+// Issue the loads before calling `find_rays`, so that its search hides their latency.
 class Tile {
  public:
   // A tile waits only for blocks of lower index (see tile_scan.cuh), so a kernel whose scans run
@@ -96,8 +97,9 @@ class Tile {
         atomicExch(entering + w, run.ray);
       }
     };
-    // Threads share out the tile's rays. Where most of them are empty, as in a frame of mostly sky,
-    // each thread searches for those that start among its own samples instead.
+    // Normally the tile's rays are divided among the threads. If there are very many, most are
+    // empty, as in a frame of mostly sky. Each thread then searches for the rays that start among
+    // its own samples.
     if (__builtin_expect(slots_ <= kMostWalked, 1)) {
 #pragma unroll 1
       for (unsigned slot = threadIdx.x; slot < slots_; slot += kThreads) mark(slot);
@@ -135,7 +137,7 @@ class Tile {
   // Calls `visit(i, value)` for each sample with `fetch(ray)`, which runs once for each ray.
   template <typename Fetch, typename Visit>
   __device__ void with_ray_values(Fetch fetch, Visit visit) const {
-    const Mask starts = afresh(starts_);
+    const Mask starts = opaque_copy(starts_);
     auto value = fetch(first_ray + (starts & 1 ? rays_[0] : entering_ray_));
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
@@ -144,7 +146,8 @@ class Tile {
     }
   }
 
-  // This thread's samples, of C channels each. Those that it does not own hold anything.
+  // This thread's samples, of C channels each. The values of those that it does not own are
+  // unspecified.
   template <int C = 1, typename T>
   __device__ Vec<Acc<T>, kItems * C> load(const T* array) const {
     Vec<T, kItems * C> values = {};
@@ -166,7 +169,7 @@ class Tile {
     return inside_ && first_sample > 0 ? static_cast<Acc<T>>(array[first_sample - 1]) : 0;
   }
 
-  // Starts the tile's samples on their way to L2, for a `load` that comes later to save registers.
+  // Prefetches the tile's samples into L2, for a `load` that is delayed to save registers.
   template <int C, typename T>
   __device__ void prefetch(const T* array) const {
 #if __CUDA_ARCH__ >= 900
@@ -180,7 +183,7 @@ class Tile {
   template <typename V, int... N>
   __device__ void blank(V fill, Vec<V, N>&... arrays) const {
     if (__builtin_expect(owned == kAll, 1)) return;
-    const Mask kept = afresh(owned);
+    const Mask kept = opaque_copy(owned);
     const auto one = [&](auto& values, int size) {
 #pragma unroll
       for (int i = 0; i < size; ++i) values[i] = kept >> (i * kItems / size) & 1 ? values[i] : fill;

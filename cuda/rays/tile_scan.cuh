@@ -2,7 +2,9 @@
 //
 // What is scanned is a struct M of values of one float type, M::Value, with `M::identity()` and an
 // associative `a.then(b)`. The order of combining depends only on the packing, never on timing, so
-// results have the same bits on every run. That rules out CUB's look-back.
+// results have the same bits on every run. That rules out CUB's decoupled look-back, which
+// combines whichever prefixes happen to be ready. This look-back always reads the same sums: those
+// of single tiles within a group of kGroup, and those of whole groups before that.
 //
 // A tile of a cut ray spins until the tiles before it, in blocks of lower index, have posted their
 // sums. This assumes that the GPU starts the blocks of a grid in ascending order. CUDA's model does
@@ -70,8 +72,8 @@ __device__ M shuffle(M m, int lane) {
   return m;
 }
 
-// The board starts as all ones, a NaN that is never posted. So each value is its own flag, and
-// posting needs no fence.
+// The look-back buffer starts as all ones, a NaN that is never posted. So each value is its own
+// ready flag, and posting needs no memory fence.
 template <typename M>
 using Bits = std::conditional_t<sizeof(typename M::Value) == 8, uint64_t, uint32_t>;
 
@@ -107,7 +109,7 @@ __device__ M collect(const volatile Bits<M>* slots, int count) {
   return shuffle(m, 0);
 }
 
-// A tile's place on the board, where tiles stand in the direction of the scan.
+// A tile's place in the look-back buffer, where tiles are ordered in the direction of the scan.
 template <typename M>
 struct Place {
   Bits<M>*tiles, *groups;
@@ -118,8 +120,9 @@ template <typename P, typename M>
 __device__ Place<M> place_of(const Tile& tile) {
   static_assert(P::kOffset + kValues<M> <= kPostedValues);
   const Layout& layout = tile.layout;
-  const int64_t board = int64_t{tile.element} * layout.channel_groups + tile.channel_group;
-  auto* tiles = static_cast<Bits<M>*>(layout.board) + board * layout.board_slots() * kPostedValues;
+  const int64_t scan_index = int64_t{tile.element} * layout.channel_groups + tile.channel_group;
+  auto* tiles =
+      static_cast<Bits<M>*>(layout.lookback) + scan_index * layout.lookback_slots() * kPostedValues;
   const int index = P::kReverse ? layout.tiles - 1 - tile.index : tile.index;
   return {tiles + P::kOffset, tiles + P::kOffset + layout.tiles * kPostedValues, index};
 }
@@ -154,7 +157,8 @@ __device__ M exchange(Place<M> place, int reach, M trailing, bool closed) {
   return carry;
 }
 
-// What comes into each thread, given what leaves it. A `closed` thread passes on only its own part.
+// The exclusive prefix of each thread, given the combination `leaving` of its last ray's samples. A
+// thread is `closed` if it holds a boundary between rays, which earlier prefixes do not cross.
 template <typename P, typename M>
 __device__ M incoming(const Tile& tile, M leaving, bool closed) {
   __shared__ M warp_leaving[kWarps];
@@ -212,7 +216,7 @@ __device__ M incoming(const Tile& tile, M leaving, bool closed) {
         __syncthreads();
         if (open) from_warps = tile_carry.then(from_warps);
       }
-    } else if (P::kPostsForAll && warp == 0 && layout.board) {
+    } else if (P::kPostsForAll && warp == 0 && layout.lookback) {
       wait_for_previous_kernel();
       post_nothing<P, M>(tile);
     }
@@ -225,7 +229,7 @@ __device__ M incoming(const Tile& tile, M leaving, bool closed) {
 template <bool Reverse = false, typename Element>
 __device__ auto combine(Mask chosen, Element element) {
   auto total = decltype(element(0))::identity();
-  chosen = afresh(chosen);
+  chosen = opaque_copy(chosen);
 #pragma unroll
   for (int k = 0; k < kItems; ++k) {
     const int i = Reverse ? kItems - 1 - k : k;
@@ -249,7 +253,7 @@ __device__ void scan(const Tile& tile, Element element, Visit visit) {
   Mask firsts = P::kReverse ? tile.tails : tile.heads;
   const Mask last_ray = P::kReverse ? detail::through_lowest(firsts) : detail::from_highest(firsts);
   M running = detail::incoming<P>(tile, detail::combine<P::kReverse>(last_ray, element), firsts);
-  firsts = afresh(firsts);
+  firsts = opaque_copy(firsts);
 #pragma unroll
   for (int k = 0; k < kItems; ++k) {
     const int i = P::kReverse ? kItems - 1 - k : k;

@@ -62,8 +62,8 @@ struct WeightedSum : Summing<T, Pieces::kValues> {
 
 constexpr int kInFlight = 4;  // rows for each thread
 
-// Short rays of one length need no owners. `sharers` groups, a power of two, take turns at the
-// samples of one ray.
+// Short dense rays need no table of each sample's ray. `sharers` groups of threads, a power of two,
+// take the samples of one ray in turn.
 template <typename Op>
 __global__ void __launch_bounds__(kThreads, 4)
     sum_dense_rays(Op op, RowLayout layout, int rays, int samples, int sharers) {

@@ -1,4 +1,4 @@
-// `accumulate` for many channels, where threads share out a sample's row rather than the samples.
+// `accumulate` for many channels, where threads divide a sample's channels rather than the samples.
 #pragma once
 
 #include "common/call.h"

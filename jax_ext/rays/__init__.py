@@ -1,4 +1,14 @@
-"""Radiance fields: marching, encoding, compositing and losses along dense or packed rays."""
+"""Ray marching, volume rendering and losses for radiance fields.
+
+`march` places samples along rays through an `OccupancyGrid`, `render` composites them, and `trace`
+does both for whole frames. `importance_sample` and `interlevel_loss` serve proposal networks.
+
+The compositing ops take samples in either of two layouts. Dense samples have the shape
+`[*batch, samples]`, and a result for each ray has the shape `[*batch]`. Packed samples have the
+shape `[samples]` and come with a `Packing`, and a result for each ray has the shape
+`[packing.num_rays]`. In the annotations, `*rays` stands for whichever of the two applies. A packed
+sample that no ray owns is padding: it gives 0 and gets gradient 0, even if it holds NaN.
+"""
 
 from jax_ext.fields import hash_encode
 from jax_ext.rays._accumulate import accumulate

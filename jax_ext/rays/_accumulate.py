@@ -1,6 +1,6 @@
 """Weighted sums along rays."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -14,8 +14,9 @@ from jax_ext.rays._products import weigh
 from jax_ext.rays._segments import Dense
 from jax_ext.rays._tiled import RayOp, check_samples
 
-_NARROW = 7  # channels, up to which a thread can hold several samples' rows
-_FEW_VALUES = 2**18  # packed ones, which take less time than the launches that finding owners adds
+_NARROW = 7  # up to this many channels, one thread can hold the rows of several samples
+# Up to this many packed values, finding each sample's ray costs more launches than it is worth.
+_FEW_VALUES = 2**18
 
 
 def _shapes(per_ray: tuple[int, ...], weights: Any, values: Any = None) -> Shapes:
@@ -29,7 +30,7 @@ def _reference(rays: Dense, weights: Array, values: Array | None = None) -> Arra
 
 
 def _strategy(batch: int, weights: Any, values: Any = None, starts: Any = None, **_: Any) -> str:
-    """Whether threads share out the channels of "rows", or the samples of "tiles"."""
+    """ "rows" divides a sample's channels among threads; "tiles" divides the samples."""
     if not trial.enabled() or values is None or values.shape[-1] <= _NARROW:
         return "tiles"
     fits = batch * max(weights.size, 1 if starts is None else starts.size) <= checks.INT32_MAX
@@ -41,20 +42,34 @@ _accumulate = RayOp("accumulate", _shapes, _reference, ["weights", "values"], st
 
 @operation("weights", "values", "packing")
 def accumulate(
-    weights: ArrayLike,
-    values: ArrayLike | None = None,
+    weights: Annotated[ArrayLike, "*batch samples"],
+    values: Annotated[ArrayLike, "*batch samples channels"] | None = None,
     packing: Packing | None = None,
     *,
     implementation: Implementation = None,
-) -> Array:
-    """The sum of `weights * values` over each ray, accumulated in at least float32.
+) -> Annotated[Array, "*rays channels"]:
+    """Sums `weights * values` over each ray.
 
-    Packed, weights `[N]` and values `[N, C]` give `[R, C]`. Dense, `[..., S]` and `[..., S, C]`
-    give `[..., C]`. Without `values` the weights themselves are summed, and there is no axis `C`.
-    The product is the plain one, so a weight of 0 does not hide a value that is NaN or inf.
+    Sums accumulate in at least float32. The product is the ordinary one, so a weight of 0 does not
+    hide a value that is NaN or inf.
 
-    >>> accumulate([0.5, 0.25, 1.0], [[2.0], [4.0], [3.0]], Packing.from_counts([2, 1])).tolist()
-    [[2.0], [3.0]]
+    Args:
+      weights: one for each sample.
+      values: the channels of each sample. With None, the weights themselves are summed.
+      packing: which samples each ray owns, for packed samples. With None the samples are dense, and
+        the last axis runs along the ray.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
+
+    Returns:
+      The sums of each ray. Without `values` there is no axis of channels.
+
+    Raises:
+      TypeError: if the arrays are not floats, or `packing` is not a `Packing`.
+      ValueError: if the shapes do not match, or an option is invalid.
+
+    Examples:
+      >>> accumulate([0.5, 0.25, 1.0], [[2.0], [4.0], [3.0]], Packing.from_counts([2, 1])).tolist()
+      [[2.0], [3.0]]
     """
     op = "accumulate"
     given = {"weights": weights} if values is None else {"weights": weights, "values": values}
@@ -63,6 +78,5 @@ def accumulate(
     if values is not None:
         wanted = [*operands["weights"].shape, "C"]
         checks.shape(op, "values", operands["values"], wanted, "to match weights")
-    return _accumulate(op, operands | dict(values=operands.get("values")), packing, implementation)[
-        "totals"
-    ]
+    all_operands = operands | dict(values=operands.get("values"))
+    return _accumulate(op, all_operands, packing, implementation)["totals"]

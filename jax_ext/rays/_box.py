@@ -1,6 +1,6 @@
 """Where rays meet an axis-aligned box."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -20,11 +20,11 @@ def corner(op: str, name: str, value: Any) -> Array:
 
 
 def crossing(origins: Array, directions: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
-    """Where each whole line enters and leaves the closed box. On a miss it leaves first."""
+    """Where each whole line enters and leaves the closed box. On a miss, entry > exit."""
     # An axis that the ray does not move along sets no bound, or rules the ray out. Harmless values
     # go into the division there, so that no NaN reaches a gradient.
-    sound = (jnp.isfinite(origins) & jnp.isfinite(directions)).all(-1, keepdims=True)
-    moves = sound & (directions != 0)
+    valid = (jnp.isfinite(origins) & jnp.isfinite(directions)).all(-1, keepdims=True)
+    moves = valid & (directions != 0)
     start, speed = jnp.where(moves, origins, 0), jnp.where(moves, directions, 1)
     to_lower, to_upper = (lower - start) / speed, (upper - start) / speed
     enters = jnp.where(moves, jnp.where(speed > 0, to_lower, to_upper), -jnp.inf).max(-1)
@@ -35,24 +35,35 @@ def crossing(origins: Array, directions: Array, lower: Array, upper: Array) -> t
 
 @operation("origins", "directions", "lower", "upper")
 def intersect_box(
-    origins: ArrayLike, directions: ArrayLike, lower: ArrayLike, upper: ArrayLike
-) -> tuple[Array, Array, Array]:
-    """The stretch `near <= t <= far` of each ray `origin + t * direction` in a closed box.
+    origins: Annotated[ArrayLike, "*#rays 3"],
+    directions: Annotated[ArrayLike, "*#rays 3"],
+    lower: Annotated[ArrayLike, "*#rays 3"],
+    upper: Annotated[ArrayLike, "*#rays 3"],
+) -> tuple[Annotated[Array, "*rays"], Annotated[Array, "*rays"], Annotated[Array, "*rays"]]:
+    """Finds the interval of each ray `origin + t * direction` that lies in an axis-aligned box.
 
-    Rays start at `t = 0`, so `near` is 0 from inside the box, and a box behind the origin is
-    missed. So is any box by a ray whose direction is zero, or that holds NaN or inf. This is plain
-    jnp, computed in at least float32, and differentiable.
+    The box includes its faces. Rays start at `t = 0`, so `near` is 0 for an origin inside the box,
+    and a box behind the origin is missed. A ray whose direction is zero, or that holds NaN or inf,
+    misses every box. The op is plain jnp, computes in at least float32, and has gradients to all
+    four arguments, which broadcast together.
 
     Args:
-      origins, directions: `[..., 3]`. Directions need not have unit length.
-      lower, upper: the box's corners, `[..., 3]` or single numbers. All four broadcast.
+      origins: where the rays start.
+      directions: the rays' directions, which need not have unit length.
+      lower: the box's lowest corner, or one number for all three axes.
+      upper: its highest corner, likewise.
 
     Returns:
-      `(near, far, hit)`, each `[...]`. On a miss, `near` and `far` are 0.
+      `(near, far, hit)`, where `hit` is boolean. On a miss, `near` and `far` are 0.
 
-    >>> near, far, hit = intersect_box([[0.0, 0, -3], [2, 0, -3]], [0.0, 0, 2], -1, 1)
-    >>> print(near, far, hit)
-    [1. 0.] [2. 0.] [ True False]
+    Raises:
+      TypeError: if an argument is not an array of numbers.
+      ValueError: if a last axis is not 3, or the shapes do not broadcast.
+
+    Examples:
+      >>> near, far, hit = intersect_box([[0.0, 0, -3], [2, 0, -3]], [0.0, 0, 2], -1, 1)
+      >>> print(near, far, hit)
+      [1. 0.] [2. 0.] [ True False]
     """
     op = "intersect_box"
     named = dict(origins=origins, directions=directions)

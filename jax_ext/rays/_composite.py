@@ -48,16 +48,15 @@ def _reference(
 ) -> Arrays:
     field, deltas = rays.read(field), None if deltas is None else rays.read(deltas)
     if density:
-        depths = times(field, deltas)
-        alphas, light = _absorbed(depths), jnp.exp(-rays.previous(rays.cumsum(depths), 0))
+        optical_depths = times(field, deltas)
+        alphas = _absorbed(optical_depths)
+        transmittance = jnp.exp(-rays.previous(rays.cumsum(optical_depths), 0))
     else:
-        alphas, light = (
-            field,
-            rays.previous(rays.scan(_one_behind_another, (0, 1), (field, 1 - field))[1], 1),
-        )
-    weights = rays.mask(jnp.where(light < min_transmittance, 0, light * alphas))
+        _, leaving = rays.scan(_one_behind_another, (0, 1), (field, 1 - field))
+        alphas, transmittance = field, rays.previous(leaving, 1)
+    weights = rays.mask(jnp.where(transmittance < min_transmittance, 0, transmittance * alphas))
     if ts is None:
-        return dict(weights=weights, transmittance=rays.mask(light))
+        return dict(weights=weights, transmittance=rays.mask(transmittance))
     ts = rays.read(ts)
     terms = [weights, times(weights, ts), distortion_terms(rays, weights, deltas, ts)]
     if colors is not None:
@@ -68,12 +67,12 @@ def _reference(
 
 
 @jax.custom_jvp
-def _absorbed(depths: Array) -> Array:
-    return -jnp.expm1(-depths)
+def _absorbed(optical_depths: Array) -> Array:
+    return -jnp.expm1(-optical_depths)
 
 
-# expm1's own derivative adds 1 back to its result, which leaves nothing of a nearly opaque sample.
-_absorbed.defjvps(lambda change, _, depths: change * jnp.exp(-depths))
+# JAX differentiates expm1 as its result plus 1, which cancels to 0 for a nearly opaque sample.
+_absorbed.defjvps(lambda change, _, optical_depths: change * jnp.exp(-optical_depths))
 
 # `field` holds densities or alphas. Without `ts` there are no per-ray results.
 composite = RayOp(

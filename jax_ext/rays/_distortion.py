@@ -1,6 +1,6 @@
 """The distortion loss of Mip-NeRF 360, in the linear time of arXiv 2206.05085."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -16,7 +16,7 @@ from jax_ext.rays._tiled import RayOp, broadcast, check_samples, lookahead
 
 
 def distortion_terms(rays: Dense, weights: Array, deltas: Array, ts: Array) -> Array:
-    """Each sample's share of the loss: every pair of weights on either side of a gap spans it."""
+    """Each sample's term. The gap before it counts once for each pair of samples across it."""
     gaps = ts - rays.previous(ts, ts)
     before, onward = rays.previous(rays.cumsum(weights), 0), rays.cumsum(weights, reverse=True)
     return times(2 * before * onward, gaps) + times(weights * weights / 3, deltas)
@@ -37,28 +37,41 @@ _distortion = RayOp(
 
 @operation("weights", "deltas", "ts", "packing")
 def distortion_loss(
-    weights: ArrayLike,
-    deltas: ArrayLike,
-    ts: ArrayLike,
+    weights: Annotated[ArrayLike, "*batch samples"],
+    deltas: Annotated[ArrayLike, "*#batch #samples"],
+    ts: Annotated[ArrayLike, "*#batch #samples"],
     packing: Packing | None = None,
     *,
     implementation: Implementation = None,
-) -> Array:
-    """`sum_ij w_i w_j |t_i - t_j| + sum_i w_i**2 deltas_i / 3` for each ray, in linear time.
+) -> Annotated[Array, "*rays"]:
+    """Computes the distortion loss of Mip-NeRF 360 (Barron et al., 2022) for each ray.
 
-    `weights` is `[..., S]`, or `[N]` with a `packing`, and the result `[...]` or `[R]`. `deltas`
-    are the intervals' widths and `ts` their midpoints, ascending along a ray; both broadcast to
-    `weights`. Only differences between neighbouring `ts` enter, so a ray far from the origin loses
-    no digits.
+    The loss is `sum_ij w_i w_j |t_i - t_j| + sum_i w_i**2 deltas_i / 3`. It takes linear time, as
+    in Sun et al. (arXiv 2206.05085), and sums in at least float32. Only differences between
+    neighbouring `ts` are used, so a ray far from the origin loses no precision.
 
-    >>> distortion_loss([0.5, 0.5], [0.0, 0.0], [1.0, 3.0]).item()
-    1.0
+    Args:
+      weights: the rendering weight of each sample.
+      deltas: the width of each sample's interval.
+      ts: the midpoint of each interval, ascending along a ray.
+      packing: which samples each ray owns, for packed samples. With None the samples are dense, and
+        the last axis runs along the ray.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
+
+    Returns:
+      The loss of each ray.
+
+    Raises:
+      TypeError: if the arrays are not floats, or `packing` is not a `Packing`.
+      ValueError: if the shapes do not match, or an option is invalid.
+
+    Examples:
+      >>> distortion_loss([0.5, 0.5], [0.0, 0.0], [1.0, 3.0]).item()
+      1.0
     """
     op = "distortion_loss"
     w, d, t = checks.floats(op, weights=weights, deltas=deltas, ts=ts)
     check_samples(op, "weights", w, packing)
-    d, t = (
-        broadcast(op, "deltas", d, w.shape, "weights"),
-        broadcast(op, "ts", t, w.shape, "weights"),
-    )
+    d = broadcast(op, "deltas", d, w.shape, "weights")
+    t = broadcast(op, "ts", t, w.shape, "weights")
     return _distortion(op, dict(weights=w, deltas=d, ts=t), packing, implementation)["loss"]

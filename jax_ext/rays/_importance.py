@@ -1,6 +1,6 @@
 """Drawing new intervals where a ray's weights are large."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -41,31 +41,38 @@ _importance_sample = Kernel(
 
 @operation("edges", "weights", "key")
 def importance_sample(
-    edges: ArrayLike,
-    weights: ArrayLike,
+    edges: Annotated[ArrayLike, "*rays bins+1"],
+    weights: Annotated[ArrayLike, "*rays bins"],
     num_samples: int,
     *,
-    key: Array | None = None,
+    key: Annotated[Array, ""] | None = None,
     implementation: Implementation = None,
-) -> Array:
-    """The edges of `num_samples` intervals that each hold about the same share of the weights.
+) -> Annotated[Array, "*rays num_samples+1"]:
+    """Resamples each ray into intervals of about equal weight, as in Mip-NeRF 360.
 
-    It takes the quantiles `(k + b) / num_samples` of the weights, each spread evenly over its
-    interval. The new edges lie midway between them. The two outer ones are mirrored and clamped to
-    the old range; a single interval is that whole range. Negative weights count as 0, and all-zero
-    weights as equal. It computes in at least float32, and stops gradients.
+    The weights define a piecewise-constant density, whose quantiles `(k + b) / num_samples` are the
+    new samples. The new edges lie midway between those. The two outer edges are mirrored about the
+    outer samples and clamped to the old range, and a single interval covers that whole range. The
+    op computes in at least float32, and stops gradients.
 
     Args:
-      edges: `[..., S + 1]`, ascending.
-      weights: `[..., S]`. They need not sum to 1.
-      num_samples: static.
-      key: draws one `b` from 0 to 1 for each ray. Without it, `b` is 0.5.
+      edges: the edges of the old intervals, ascending.
+      weights: the weight of each old interval. They need not sum to 1. Negative weights count as 0,
+        and weights that are all zero count as equal.
+      num_samples: the number of new intervals; static.
+      key: a PRNG key that draws one `b` from 0 to 1 for each ray. Without it, `b` is 0.5.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
 
     Returns:
-      `[..., num_samples + 1]`.
+      The edges of the new intervals.
 
-    >>> print(importance_sample([0.0, 1, 2, 3], [0.0, 1, 0], 4))
-    [1.   1.25 1.5  1.75 2.  ]
+    Raises:
+      TypeError: if the arrays are not floats, or `num_samples` is not a static integer.
+      ValueError: if the shapes do not match, a ray has no weights, or `num_samples` is below 1.
+
+    Examples:
+      >>> print(importance_sample([0.0, 1, 2, 3], [0.0, 1, 0], 4))
+      [1.   1.25 1.5  1.75 2.  ]
     """
     op = "importance_sample"
     edges, weights = jax.lax.stop_gradient(checks.floats(op, edges=edges, weights=weights))

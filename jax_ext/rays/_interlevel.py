@@ -1,6 +1,6 @@
 """The loss that trains a proposal network."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -44,30 +44,37 @@ _interlevel_loss = Differentiable(
 
 @operation("edges", "weights", "proposal_edges", "proposal_weights")
 def interlevel_loss(
-    edges: ArrayLike,
-    weights: ArrayLike,
-    proposal_edges: ArrayLike,
-    proposal_weights: ArrayLike,
+    edges: Annotated[ArrayLike, "*rays bins+1"],
+    weights: Annotated[ArrayLike, "*rays bins"],
+    proposal_edges: Annotated[ArrayLike, "*rays proposal_bins+1"],
+    proposal_weights: Annotated[ArrayLike, "*rays proposal_bins"],
     *,
     implementation: Implementation = None,
-) -> Array:
-    """How far a proposal's weights fall short of bounding the final ones, as in Mip-NeRF 360.
+) -> Annotated[Array, "*rays"]:
+    """Computes the proposal loss of Mip-NeRF 360 (Barron et al., 2022) for each ray.
 
-    The loss of a ray is `sum(max(0, w - bound)**2 / (w + eps))`, where `eps` is float32's and
-    `bound` sums the proposal weights whose intervals overlap that of `w`. As in the authors' code,
-    a proposal interval that starts just where that of `w` ends counts too.
-
-    Only `proposal_weights` gets a gradient. Sums are in at least float32.
+    The loss penalises proposal weights that fail to bound the final weights from above. It is
+    `sum(max(0, w - bound)**2 / (w + eps))`, where `eps` is `2**-23` and `bound` sums the proposal
+    weights whose intervals overlap that of `w`. As in the authors' code, a proposal interval that
+    starts exactly where that of `w` ends counts too. Sums are in at least float32.
 
     Args:
-      edges, weights: `[..., S + 1]`, ascending, and `[..., S]`.
-      proposal_edges, proposal_weights: `[..., P + 1]`, ascending, and `[..., P]`.
+      edges: the edges of the final intervals, ascending.
+      weights: the final rendering weights, `w`.
+      proposal_edges: the edges of the proposal's intervals, ascending.
+      proposal_weights: the proposal's weights. This is the only argument that gets a gradient.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
 
     Returns:
-      `[...]`.
+      The loss of each ray.
 
-    >>> print(f"{interlevel_loss([0.0, 1], [1.0], [0.0, 2, 4], [0.5, 0.5]):.2f}")
-    0.25
+    Raises:
+      TypeError: if the arrays are not floats.
+      ValueError: if the shapes do not match.
+
+    Examples:
+      >>> print(f"{interlevel_loss([0.0, 1], [1.0], [0.0, 2, 4], [0.5, 0.5]):.2f}")
+      0.25
     """
     op = "interlevel_loss"
     given = dict(edges=edges, weights=weights, proposal_edges=proposal_edges)

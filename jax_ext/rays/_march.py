@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jax_ext.rays._occupancy import OccupancyGrid, check_scalar
 from jax_ext.rays._packing import Packing
 from jax_ext.rays._samples import Samples
 
-MOST_STEPS = 2**23  # beyond it, float32 cannot hold a step's index and a half
+MOST_STEPS = 2**23  # beyond this, float32 cannot represent index + 0.5, a step's midpoint
 
 
 def _shapes(steps: Any, origins: Any, capacity: int, **_: Any) -> Shapes:
@@ -41,7 +41,7 @@ def _shapes(steps: Any, origins: Any, capacity: int, **_: Any) -> Shapes:
     )
 
 
-# A row is a whole march, so that the marches of a vmap share one mask.
+# To the kernel, one row is a whole call of `march`. Under vmap, all calls then share one mask.
 march_kernel = Kernel(
     "march",
     _shapes,
@@ -53,7 +53,7 @@ march_kernel = Kernel(
 
 
 @functools.partial(jax.jit, static_argnames=["levels", "max_steps"])
-def _course(
+def _schedule(
     origins: Array,
     directions: Array,
     lower: Array,
@@ -69,8 +69,8 @@ def _course(
     """The kernel's operands, and which rays `max_steps` cuts short.
 
     A ray takes `steps` steps from `start`. The first `even_steps` are `step_size` wide, and each
-    later one is `1 + cone_angle` times as far out as the one before. Deciding this here, for both
-    paths, leaves them nothing to disagree on but the cell that a step falls in.
+    later one is `1 + cone_angle` times as far out as the one before. The kernel and the reference
+    both take this schedule, so they can disagree only on the cell that a step falls in.
     """
     centre, half = (lower + upper) / 2, (upper - lower) / 2
     margin = half * (2.0 ** (levels - 1) - 1)
@@ -80,15 +80,15 @@ def _course(
         width = step_size if cone_angle is None else jnp.maximum(step_size, start * cone_angle)
         start += jax.random.uniform(key, start.shape, start.dtype) * width
     steps = jnp.floor((end - start) / step_size + 0.5)
-    course = dict(origins=origins, directions=directions, start=start, step_size=step_size)
+    schedule = dict(origins=origins, directions=directions, start=start, step_size=step_size)
     if cone_angle is not None:
         even = jnp.ceil((step_size / cone_angle - start) / step_size).clip(0, MOST_STEPS + 1)
         first_middle = (start + even * step_size) * (1 + cone_angle / 2)
         growing = jnp.floor(jnp.log(end / first_middle) / jnp.log1p(cone_angle)) + 1
         steps = jnp.where(steps <= even, steps, even + jnp.fmax(growing, 0))
-        course |= dict(even_steps=even, cone_angle=cone_angle)
+        schedule |= dict(even_steps=even, cone_angle=cone_angle)
     steps = jnp.where((start <= end) & jnp.isfinite(start), steps, 0)
-    return course | dict(
+    return schedule | dict(
         steps=jnp.fmax(steps, 0).clip(max=max_steps).astype(np.int32),
         grid_origins=(origins - centre) / half,
         grid_directions=directions / half,
@@ -118,7 +118,7 @@ def _on_rays_jvp(
 
 
 def check_steps(op: str, step_size: Any = 1.0, cone_angle: Any = 0.0, **_: Any) -> dict[str, Any]:
-    """Steps that are known not to widen get a `cone_angle` of None, and a simpler kernel."""
+    """Checks both numbers. A `cone_angle` known to be 0 becomes None, for a simpler kernel."""
     check_scalar(op, "step_size", step_size)
     check_scalar(op, "cone_angle", cone_angle, zero_allowed=True)
     return dict(
@@ -156,8 +156,8 @@ def march_operands(
     reals = jax.tree.map(
         lambda x: jax.lax.stop_gradient(jnp.asarray(x, dtype)), [*reals, cone_angle]
     )
-    course, cut = _course(*reals, key, grid.levels, max_steps)
-    return course | dict(mask=jnp.reshape(grid.mask, (grid.levels, *grid.resolution))), cut
+    schedule, cut = _schedule(*reals, key, grid.levels, max_steps)
+    return schedule | dict(mask=jnp.reshape(grid.mask, (grid.levels, *grid.resolution))), cut
 
 
 @operation(
@@ -172,53 +172,64 @@ def march_operands(
     on_host=functools.partial(check_steps, "march"),
 )
 def march(
-    origins: ArrayLike,
-    directions: ArrayLike,
+    origins: Annotated[ArrayLike, "rays 3"],
+    directions: Annotated[ArrayLike, "rays 3"],
     grid: OccupancyGrid,
     *,
-    step_size: ArrayLike,
+    step_size: Annotated[ArrayLike, ""],
     capacity: int,
-    near: ArrayLike = 0.0,
-    far: ArrayLike = math.inf,
-    cone_angle: ArrayLike = 0.0,
+    near: Annotated[ArrayLike, "#rays"] = 0.0,
+    far: Annotated[ArrayLike, "#rays"] = math.inf,
+    cone_angle: Annotated[ArrayLike, ""] = 0.0,
     max_steps: int = 65536,
-    key: Array | None = None,
+    key: Annotated[Array, ""] | None = None,
     differentiable: bool = False,
     on_overflow: OnOverflow = "warn",
     deterministic: bool = False,
     implementation: Implementation = None,
 ) -> Samples:
-    """The steps of rays `origin + t * direction` whose midpoints lie in occupied cells.
+    """Marches rays through an occupancy grid and packs their samples, as in Instant-NGP.
 
-    Steps start at `max(near, entry into the grid's outermost box)`, and go on while their midpoints
-    are in that closed box and not beyond `far`. A step that starts at `t` is
-    `max(step_size, t * cone_angle)` wide. Each is computed from its index, so no error builds up.
-    A ray whose direction is zero, or that holds NaN or inf, has no samples.
-
-    Samples are packed in ray order, the same on every run. They are float32, or float64 for
-    float64 rays.
+    A ray `origin + t * direction` starts at `near` or where it enters the grid's outermost box,
+    whichever is later. It takes steps while their midpoints are in that box and not beyond `far`,
+    and a step whose midpoint is in an occupied cell becomes a sample. Each step is computed from
+    its index, so rounding errors do not build up. A ray whose direction is zero, or that holds NaN
+    or inf, has no samples.
 
     Args:
-      origins, directions: `[R, 3]`. Directions are not normalised: `t` is in their units.
-      grid: which cells are occupied.
+      origins: where the rays start.
+      directions: the rays' directions. They are not normalised, so `t` is in their units.
+      grid: the cells in which to place samples.
       step_size: the width of a step, in units of `t`.
-      capacity: static; the length of the buffers. Overflow cuts the last rays.
-      near, far: single numbers or `[R]`.
-      cone_angle: above 0, steps widen with distance.
-      max_steps: static; the most steps of one ray, empty ones included, up to 2**23. A ray that
-        it cuts is not `complete`.
-      key: shifts each ray's steps by one random share of its first step.
+      capacity: the length of the sample buffers; static. On overflow the last rays lose samples.
+      near: the least `t`, as one number or one for each ray.
+      far: the greatest `t`, likewise.
+      cone_angle: if above 0, a step that starts at `t` is `max(step_size, t * cone_angle)` wide.
+      max_steps: the most steps that a ray takes, including those in empty cells. It is static, and
+        acts as at most `2**23`. A ray that it cuts short is not `complete`.
+      key: a PRNG key that shifts each ray's steps by a random fraction of its first step.
       differentiable: whether the samples' `positions` and `directions` carry gradients to `origins`
-        and `directions`, as refining camera poses needs. A sample then moves with its ray at a
+        and `directions`, as is needed to refine camera poses. A sample then moves with its ray at a
         fixed `t`, so `ts` and `deltas` remain constants. Padding passes no gradient.
-      on_overflow: "warn" warns outside `jit` and is an error under `checkify`; or "ignore".
+      on_overflow: "warn" reports dropped samples, as a warning outside `jit` and as an error under
+        `checkify`. "ignore" does not.
       deterministic: makes the kernels give the same bits for those gradients on every run.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
 
-    >>> grid = OccupancyGrid.from_mask(np.array([[[True, False, True]]]), 0, 3)
-    >>> samples = march([[1.0, 1, -1]], [[0.0, 0, 1]], grid, step_size=0.5, capacity=5)
-    >>> print(samples.ts, samples.ray_ids)
-    [1.25 1.75 3.25 3.75 0.  ] [ 0  0  0  0 -1]
+    Returns:
+      The samples in ray order, the same on every run. They are float32, or float64 for float64
+      rays.
+
+    Raises:
+      TypeError: if the rays are not floats, `grid` is not an `OccupancyGrid`, or a static argument
+        is traced.
+      ValueError: if a shape is wrong, `step_size` is not positive, or another option is invalid.
+
+    Examples:
+      >>> grid = OccupancyGrid.from_mask(np.array([[[True, False, True]]]), 0, 3)
+      >>> samples = march([[1.0, 1, -1]], [[0.0, 0, 1]], grid, step_size=0.5, capacity=5)
+      >>> print(samples.ts, samples.ray_ids)
+      [1.25 1.75 3.25 3.75 0.  ] [ 0  0  0  0 -1]
     """
     op = "march"
     origins, directions = checks.floats(op, origins=origins, directions=directions)

@@ -1,8 +1,9 @@
 """Marching in jnp: what runs where there is no CUDA.
 
 The steps of all rays are cut into runs of 32, and a loop tests a block of runs at a time, so time
-follows the steps really taken and memory follows the capacity. Each run that keeps a step leaves a
-note, with a bit for each step, at the place of its first sample. The samples then read the notes.
+follows the steps really taken and memory follows the capacity. Each run that keeps a step writes a
+record, with a bit for each step, at the slot of its first sample. Each sample then finds its ray
+and its step from the last record at or before its own slot.
 """
 
 import functools
@@ -21,26 +22,25 @@ _RUNS_PER_RAY = 4  # in one turn of the loop
 _MOST_RUNS = 2**13
 
 
-def reference(mask: Array, capacity: int, **courses: Array) -> Arrays:
+def reference(mask: Array, capacity: int, **schedules: Array) -> Arrays:
     """The `march` kernel. All operands but the mask start with an axis of marches."""
     one = functools.partial(_march, jnp.asarray(mask), capacity)
-    if courses["steps"].shape[0] == 1:  # a loop under vmap copies its buffers in every turn
-        return jax.tree.map(lambda y: y[None], one({name: x[0] for name, x in courses.items()}))
-    return jax.vmap(one)(courses)
+    if schedules["steps"].shape[0] == 1:  # a loop under vmap copies its buffers in every turn
+        return jax.tree.map(lambda y: y[None], one({name: x[0] for name, x in schedules.items()}))
+    return jax.vmap(one)(schedules)
 
 
-def _step(course: Arrays, rays: Array, index: Array) -> tuple[Array, Array]:
+def _step(schedule: Arrays, rays: Array, index: Array) -> tuple[Array, Array]:
     """The midpoints and widths of numbered steps."""
-    start, size = course["start"][rays], course["step_size"]
+    start, size = schedule["start"][rays], schedule["step_size"]
     k = index.astype(start.dtype)
     middle = start + (k + 0.5) * size
-    if "even_steps" not in course:
+    if "even_steps" not in schedule:
         return middle, jnp.broadcast_to(size, middle.shape)
-    even, cone = course["even_steps"][rays], course["cone_angle"]
+    even, cone = schedule["even_steps"][rays], schedule["cone_angle"]
     edge = (start + even * size) * jnp.exp((k - even) * jnp.log1p(cone))
-    return jnp.where(k < even, middle, edge * (1 + cone / 2)), jnp.where(
-        k < even, size, edge * cone
-    )
+    is_even = k < even
+    return jnp.where(is_even, middle, edge * (1 + cone / 2)), jnp.where(is_even, size, edge * cone)
 
 
 def _occupied(mask: Array, point: list[Array]) -> Array:
@@ -62,11 +62,11 @@ class _Found(NamedTuple):
     stored: Array
     dropped: Array
     counts: Array  # [R, 2]: each ray's samples that were stored, and that were dropped
-    notes: Array  # [capacity, 3]: a run's ray, first step and bits
+    records: Array  # [capacity, 3]: a run's ray, first step and bits
 
 
-def _test_steps(mask: Array, capacity: int, course: Arrays) -> _Found:
-    steps = course["steps"]
+def _test_steps(mask: Array, capacity: int, schedule: Arrays) -> _Found:
+    steps = schedule["steps"]
     runs = -(-steps // RUN)
     ends = jnp.cumsum(runs, dtype=np.int32)
     block, lanes = min(_RUNS_PER_RAY * len(steps), _MOST_RUNS), np.arange(RUN, dtype=np.int32)
@@ -76,8 +76,8 @@ def _test_steps(mask: Array, capacity: int, course: Arrays) -> _Found:
         ray = jnp.searchsorted(ends[:-1], run, side="right").astype(np.int32)
         first = (run - (ends - runs)[ray]) * RUN
         rays, index = ray[:, None], first[:, None] + lanes
-        t, _ = _step(course, rays, index)
-        origins, directions = course["grid_origins"], course["grid_directions"]
+        t, _ = _step(schedule, rays, index)
+        origins, directions = schedule["grid_origins"], schedule["grid_directions"]
         point = [origins[rays, axis] + t * directions[rays, axis] for axis in range(3)]
         kept = _occupied(mask, point) & (index < steps[rays])
         bits = jnp.where(kept, np.int32(1) << lanes, 0).sum(1, dtype=np.int32)
@@ -91,7 +91,7 @@ def _test_steps(mask: Array, capacity: int, course: Arrays) -> _Found:
             stored=so_far.stored + stored.sum(dtype=np.int32),
             dropped=so_far.dropped + jnp.minimum(dropped, checks.INT32_MAX - so_far.dropped),
             counts=so_far.counts.at[ray].add(jnp.stack([stored, wanted - stored], 1)),
-            notes=so_far.notes.at[place].set(jnp.stack([ray, first, bits], 1), mode="drop"),
+            records=so_far.records.at[place].set(jnp.stack([ray, first, bits], 1), mode="drop"),
         )
 
     shapes = [(), (), (), (len(steps), 2), (capacity, 3)]
@@ -107,23 +107,23 @@ def _nth_set_bit(bits: Array, n: Array) -> Array:
     return place
 
 
-def _march(mask: Array, capacity: int, course: Arrays) -> Arrays:
-    ray_count = len(course["steps"])
+def _march(mask: Array, capacity: int, schedule: Arrays) -> Arrays:
+    ray_count = len(schedule["steps"])
     if ray_count == 0:  # the gathers below need a ray to read
-        course = {
+        schedule = {
             n: jnp.zeros((1, *x.shape[1:]), x.dtype) if x.shape[:1] == (0,) else x
-            for n, x in course.items()
+            for n, x in schedule.items()
         }
-    found = _test_steps(mask, capacity, course)
-    (counts, lost), notes = found.counts[:ray_count].T, found.notes
+    found = _test_steps(mask, capacity, schedule)
+    (counts, lost), records = found.counts[:ray_count].T, found.records
     slot = jnp.arange(capacity, dtype=np.int32)
     valid = slot < found.stored
     slot = jnp.where(valid, slot, 0)  # padding repeats the first sample
-    noted = lax.cummax(jnp.where(notes[:, 2] != 0, slot, 0))[slot]
-    ray, first, bits = notes[noted].T
-    ts, deltas = _step(course, ray, first + _nth_set_bit(bits, slot - noted))
-    directions = course["directions"][ray]
-    positions = course["origins"][ray] + ts[:, None] * directions
+    record_slot = lax.cummax(jnp.where(records[:, 2] != 0, slot, 0))[slot]
+    ray, first, bits = records[record_slot].T
+    ts, deltas = _step(schedule, ray, first + _nth_set_bit(bits, slot - record_slot))
+    directions = schedule["directions"][ray]
+    positions = schedule["origins"][ray] + ts[:, None] * directions
     return dict(
         starts=jnp.cumsum(counts) - counts,
         counts=counts,
@@ -133,6 +133,6 @@ def _march(mask: Array, capacity: int, course: Arrays) -> Arrays:
         deltas=jnp.where(valid, deltas, 0),
         ray_ids=jnp.where(valid, ray, -1),
         valid=valid,
-        positions=jnp.where(found.stored > 0, positions, course["centre"]),
+        positions=jnp.where(found.stored > 0, positions, schedule["centre"]),
         sample_directions=jnp.where(found.stored > 0, directions, np.array([0, 0, 1], ts.dtype)),
     )

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -35,39 +35,58 @@ def check_scalar(op: str, name: str, value: Any, *, zero_allowed: bool = False) 
 @container
 @dataclasses.dataclass(frozen=True)
 class OccupancyGrid:
-    """Which cells of a box may hold matter. Make one with `create` or `from_mask`.
+    """The cells that may hold matter, at several scales, as in Instant-NGP (Müller et al., 2022).
 
-    Level `l` covers the box scaled by `2**l` about its centre, with as many cells as level 0.
+    Make one with `create` or `from_mask`. A grid is immutable: `update` and `exclude` return a new
+    one. Level `l` covers the box scaled by `2**l` about its centre, with as many cells as level 0.
     A point belongs to the finest level that holds it.
 
     Attributes:
-      mask: bool `[levels, X, Y, Z]`, or `[X, Y, Z]` if `from_mask` was given that.
-      estimates: float32, like `mask`: the running `density * step_size` of each cell. It is -1
-        until `update` first visits the cell, and -2 once `exclude` has ruled it out.
-      lower, upper: `[3]`, the corners of level 0.
+      mask: true for each occupied cell. It has an axis of levels unless `from_mask` was given a
+        mask without one.
+      estimates: the running `density * step_size` of each cell, as float32. It is -1 until `update`
+        first visits the cell, and -2 once `exclude` has ruled the cell out.
+      lower: the lowest corner of level 0.
+      upper: the highest corner of level 0.
 
-    >>> grid = OccupancyGrid.create(-1, 1, resolution=4)
-    >>> floor = lambda points: 100.0 * (points[:, 2] < -0.5)
-    >>> grid = grid.update(jax.random.key(0), floor, step_size=0.01)
-    >>> print(grid.mask[0, 0, 0])
-    [ True False False False]
+    Examples:
+      >>> grid = OccupancyGrid.create(-1, 1, resolution=4)
+      >>> floor = lambda points: 100.0 * (points[:, 2] < -0.5)
+      >>> grid = grid.update(jax.random.key(0), floor, step_size=0.01)
+      >>> print(grid.mask[0, 0, 0])
+      [ True False False False]
     """
 
-    mask: Array
-    estimates: Array
-    lower: Array
-    upper: Array
+    mask: Annotated[Array, "*levels x y z"]
+    estimates: Annotated[Array, "*levels x y z"]
+    lower: Annotated[Array, "3"]
+    upper: Annotated[Array, "3"]
 
     @classmethod
     @operation("lower", "upper")
     def create(
         cls,
-        lower: ArrayLike,
-        upper: ArrayLike,
+        lower: Annotated[ArrayLike, "#3"],
+        upper: Annotated[ArrayLike, "#3"],
         resolution: int | Sequence[int] = 128,
         levels: int = 1,
     ) -> "OccupancyGrid":
-        """A grid with every cell occupied. Each of the first three is one number or three."""
+        """Makes a grid in which every cell is occupied.
+
+        Args:
+          lower: the lowest corner of level 0, or one number for all three axes.
+          upper: its highest corner, likewise.
+          resolution: the number of cells along each axis, as one static integer or three.
+          levels: the number of levels; static.
+
+        Returns:
+          A grid whose mask has the shape `[levels, x, y, z]`.
+
+        Raises:
+          TypeError: if `resolution` or `levels` is not made of static integers.
+          ValueError: if a shape is wrong, there are more than 32 levels or `2**31 - 1` cells or,
+            outside `jit`, the box is empty or not finite.
+        """
         op = "OccupancyGrid.create"
         sizes = [resolution] * 3 if np.ndim(resolution) == 0 else list(np.asarray(resolution))
         if len(sizes) != 3:
@@ -79,8 +98,27 @@ class OccupancyGrid:
 
     @classmethod
     @operation("mask", "lower", "upper")
-    def from_mask(cls, mask: ArrayLike, lower: ArrayLike, upper: ArrayLike) -> "OccupancyGrid":
-        """A grid with the given cells occupied: bool `[X, Y, Z]` or `[levels, X, Y, Z]`."""
+    def from_mask(
+        cls,
+        mask: Annotated[ArrayLike, "*levels x y z"],
+        lower: Annotated[ArrayLike, "#3"],
+        upper: Annotated[ArrayLike, "#3"],
+    ) -> "OccupancyGrid":
+        """Makes a grid in which the given cells are occupied.
+
+        Args:
+          mask: true for each occupied cell, with or without a leading axis of levels.
+          lower: the lowest corner of level 0, or one number for all three axes.
+          upper: its highest corner, likewise.
+
+        Returns:
+          A grid with that mask.
+
+        Raises:
+          TypeError: if `mask` is not boolean.
+          ValueError: if a shape is wrong, there are more than 32 levels or `2**31 - 1` cells or,
+            outside `jit`, the box is empty or not finite.
+        """
         op = "OccupancyGrid.from_mask"
         cells = checks.array(op, "mask", mask)
         if cells.dtype != bool:
@@ -98,39 +136,47 @@ class OccupancyGrid:
         checks.shape(op, "upper", high, [3])
         dtype = checks.accumulator(jnp.result_type(low, high, float))
         low, high = low.astype(dtype), high.astype(dtype)
-        sound = (low < high) & jnp.isfinite(high - low)
-        faults.refuse_if(~sound, f"{op}: lower must be below upper on every axis, and both finite")
+        valid = (low < high) & jnp.isfinite(high - low)
+        faults.refuse_if(~valid, f"{op}: lower must be below upper on every axis, and both finite")
         return cls(mask, jnp.full_like(mask, _UNSEEN, np.float32), low, high)
 
     @property
     def levels(self) -> int:
+        """The number of levels."""
         return 1 if self.mask.ndim == 3 else self.mask.shape[-4]
 
     @property
     def resolution(self) -> tuple[int, ...]:
-        """`(X, Y, Z)`."""
+        """The number of cells of one level along x, y and z."""
         return self.mask.shape[-3:]
 
     @operation("self")
-    def cell_centers(self) -> Array:
-        """The world position of the middle of each cell: `[*mask.shape, 3]`."""
+    def cell_centers(self) -> Annotated[Array, "*levels x y z 3"]:
+        """Returns the world position of the centre of each cell of `mask`."""
         cells = jnp.arange(self.mask.size, dtype=np.int32)
         return self._points(cells, 0.5).reshape(*self.mask.shape, 3)
 
     @operation("self", "cells")
-    def exclude(self, cells: ArrayLike) -> "OccupancyGrid":
-        """A new grid in which the given cells are empty for good: no `update` occupies them.
+    def exclude(self, cells: Annotated[ArrayLike, "*levels x y z"]) -> "OccupancyGrid":
+        """Marks cells as permanently empty, so that no `update` occupies them.
 
-        Use it for space that no camera sees, where nothing trains the density down.
+        Use it for space that no camera sees, where training never lowers the density.
 
         Args:
-          cells: bool, shaped like `mask`; true for each cell to exclude. Cells that were excluded
-            before stay so.
+          cells: true for each cell to exclude. Cells that were excluded before stay excluded.
 
-        >>> grid = OccupancyGrid.create(0, 4, resolution=(4, 1, 1))
-        >>> grid = grid.exclude(grid.cell_centers()[..., 0] > 3)
-        >>> print(grid.update(jax.random.key(0), lambda x: x[:, 0] + 1, step_size=1).mask.ravel())
-        [ True  True  True False]
+        Returns:
+          The new grid.
+
+        Raises:
+          TypeError: if `cells` is not boolean.
+          ValueError: if it does not have the shape of `mask`.
+
+        Examples:
+          >>> grid = OccupancyGrid.create(0, 4, resolution=(4, 1, 1))
+          >>> grid = grid.exclude(grid.cell_centers()[..., 0] > 3)
+          >>> print(grid.update(jax.random.key(0), lambda x: x[:, 0] + 1, step_size=1).mask.ravel())
+          [ True  True  True False]
         """
         op = "OccupancyGrid.exclude"
         cells = checks.array(op, "cells", cells)
@@ -142,29 +188,37 @@ class OccupancyGrid:
 
     def update(
         self,
-        key: Array,
+        key: Annotated[Array, ""],
         density_fn: Callable[[Array], Array],
         *,
-        step_size: ArrayLike,
-        threshold: ArrayLike = 0.01,
-        decay: ArrayLike = 0.95,
+        step_size: Annotated[ArrayLike, ""],
+        threshold: Annotated[ArrayLike, ""] = 0.01,
+        decay: Annotated[ArrayLike, ""] = 0.95,
         fraction: float = 1.0,
     ) -> "OccupancyGrid":
-        """A new grid, after one look at the density at a random point of each cell.
+        """Refreshes the grid from the density at one random point in each visited cell.
 
-        A visited cell's estimate becomes `max(decay * old, density * step_size)`, with a NaN
-        density taken as 0. A cell is occupied above `min(threshold, mean estimate)`. The cells
-        with the largest estimate always are, so a uniform density, even 0, empties no cell and
-        training can go on. A cell that is excluded, or that no update has visited yet, stays as it
-        was. No gradient flows through this.
+        A visited cell's estimate becomes `max(decay * old, density * step_size)`, where a NaN
+        density counts as 0. A cell is occupied if its estimate is above
+        `min(threshold, mean estimate)`. The cells with the largest estimate are always occupied, so
+        a uniform density, even 0, empties no cell and training can go on. A cell that is excluded,
+        or that no update has visited yet, stays as it was. No gradient flows through the update.
 
         Args:
-          key: draws the cells and the points.
-          density_fn: from world positions `[M, 3]` to densities `[M]`; called once.
-          step_size: that of `march`.
+          key: a PRNG key that draws the cells and the points.
+          density_fn: a function from world positions `[points, 3]` to densities `[points]`. It is
+            called once.
+          step_size: the step size that `march` is given.
           threshold: the `density * step_size` above which a cell is always occupied.
-          decay: the share of its old estimate that a visited cell keeps.
-          fraction: static; the share of the cells to visit, which are drawn anew for each key.
+          decay: the factor on a visited cell's old estimate.
+          fraction: the fraction of the cells to visit; static. Each key draws other cells.
+
+        Returns:
+          The new grid.
+
+        Raises:
+          TypeError: if `fraction` is traced.
+          ValueError: if a number is out of range, or `density_fn` returns the wrong shape.
         """
         op = "OccupancyGrid.update"
         check_scalar(op, "step_size", step_size)

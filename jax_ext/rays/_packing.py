@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -17,33 +18,49 @@ from jax_ext._core.operation import operation
 @container
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """The run of samples that each of `R` rays owns in arrays of shape `[N]`.
+    """The run of consecutive samples that each ray owns in a packed array.
 
-    Make one with a `from_*` constructor. These repair a bad packing, so that no sample has two
-    owners; a repair is a `ValueError` outside `jit`, and an error under `checkify`. Samples that no
-    ray owns are padding, and a ray that runs past `N` is cut there.
+    Make one with a `from_*` constructor, or take it from `march`. The constructors repair invalid
+    input, so that no sample has two owners. A repair raises `ValueError` outside `jit` and is an
+    error under `checkify`; under plain `jit` the repaired packing is used. Samples that no ray owns
+    are padding, and a ray that runs past the end of an array is cut there.
 
     Attributes:
-      starts: int32 `[R]`, each ray's first sample.
-      counts: int32 `[R]`, how many samples it has.
-      order: the rays that have samples, by ascending start, then -1; None if all are in that order.
+      starts: the index of each ray's first sample, as int32.
+      counts: the number of samples of each ray, as int32.
+      order: the rays that have samples, by ascending start, followed by -1s. It is None if all rays
+        are already in that order.
 
-    >>> Packing.from_counts([2, 0, 3]).starts.tolist()
-    [0, 2, 2]
+    Examples:
+      >>> Packing.from_counts([2, 0, 3]).starts.tolist()
+      [0, 2, 2]
     """
 
-    starts: Array
-    counts: Array
-    order: Array | None = None
+    starts: Annotated[Array, "rays"]
+    counts: Annotated[Array, "rays"]
+    order: Annotated[Array, "rays"] | None = None
 
     @property
     def num_rays(self) -> int:
+        """The number of rays, including those with no samples."""
         return self.counts.shape[-1]
 
     @classmethod
     @operation("counts")
-    def from_counts(cls, counts: ArrayLike) -> "Packing":
-        """Rays that lie back to back from sample 0. `counts` is `[R]`. This needs no sort."""
+    def from_counts(cls, counts: Annotated[ArrayLike, "rays"]) -> "Packing":
+        """Packs rays back to back, starting at sample 0. This needs no sort.
+
+        Args:
+          counts: the number of samples of each ray.
+
+        Returns:
+          The packing.
+
+        Raises:
+          TypeError: if the array does not hold integers.
+          ValueError: if its shape is wrong or, outside `jit`, if a count is negative or the total
+            passes `2**31 - 1`.
+        """
         op = "Packing.from_counts"
         counts = checks.indices(op, "counts", counts)
         checks.shape(op, "counts", counts, ["R"])
@@ -51,8 +68,21 @@ class Packing:
 
     @classmethod
     @operation("ray_ids")
-    def from_ray_ids(cls, ray_ids: ArrayLike, num_rays: int) -> "Packing":
-        """From each sample's ray, `[N]`. A ray's samples must be adjacent; -1 is padding."""
+    def from_ray_ids(cls, ray_ids: Annotated[ArrayLike, "samples"], num_rays: int) -> "Packing":
+        """Builds a packing from the ray of each sample, like nerfacc's `ray_indices`.
+
+        Args:
+          ray_ids: the ray of each sample. A ray's samples must be adjacent, but the rays may come
+            in any order. An id out of range, such as -1, marks padding.
+          num_rays: the number of rays; static.
+
+        Returns:
+          The packing.
+
+        Raises:
+          TypeError: if the array does not hold integers.
+          ValueError: if its shape is wrong or, outside `jit`, if a ray's samples are not adjacent.
+        """
         op = "Packing.from_ray_ids"
         ray_ids = checks.indices(op, "ray_ids", ray_ids)
         checks.shape(op, "ray_ids", ray_ids, ["N"])
@@ -60,8 +90,20 @@ class Packing:
 
     @classmethod
     @operation("info")
-    def from_packed_info(cls, info: ArrayLike) -> "Packing":
-        """From nerfacc's `[R, 2]` rows of (start, count)."""
+    def from_packed_info(cls, info: Annotated[ArrayLike, "rays 2"]) -> "Packing":
+        """Builds a packing from nerfacc's `packed_info`.
+
+        Args:
+          info: a row of (start, count) for each ray.
+
+        Returns:
+          The packing.
+
+        Raises:
+          TypeError: if the array does not hold integers.
+          ValueError: if its shape is wrong or, outside `jit`, if rays overlap, or a start or count
+            is negative or too large.
+        """
         op = "Packing.from_packed_info"
         info = checks.indices(op, "info", info)
         checks.shape(op, "info", info, ["R", 2], "with rows of (start, count)")
@@ -69,10 +111,20 @@ class Packing:
 
     @classmethod
     @operation("rays_a")
-    def from_rays_a(cls, rays_a: ArrayLike) -> "Packing":
-        """From ngp_pl's `[R, 3]` rows of (ray, start, count), in any order.
+    def from_rays_a(cls, rays_a: Annotated[ArrayLike, "rays 3"]) -> "Packing":
+        """Builds a packing from ngp_pl's `rays_a`. Results are indexed by ray, not by row.
 
-        Results are indexed by ray, not by row. A row whose ray is not below `R` is padding.
+        Args:
+          rays_a: rows of (ray, start, count), in any order. A row is ignored if its ray is
+            negative, or not below the number of rows.
+
+        Returns:
+          The packing.
+
+        Raises:
+          TypeError: if the array does not hold integers.
+          ValueError: if its shape is wrong or, outside `jit`, if a ray has two rows, rays overlap,
+            or a start or count is negative or too large.
         """
         op = "Packing.from_rays_a"
         rays_a = checks.indices(op, "rays_a", rays_a)

@@ -1,7 +1,7 @@
 """The packed samples that `march` makes, and pruning them."""
 
 import functools
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,53 +18,69 @@ from jax_ext.rays._packing import Packing
 
 @container
 class Samples(NamedTuple):
-    """The samples of `R` rays, back to back in ray order, then padding up to the capacity.
+    """The result of `march` and `compact`: samples in ray order, padded to a fixed capacity.
 
-    Padding has ray id -1, and `ts` and `deltas` of 0. It repeats a real position and direction, so
-    that a network fed with it stays finite.
+    Padding repeats the position and direction of a real sample, so that a network's output stays
+    finite there.
 
     Attributes:
-      ts, deltas: `[capacity]`, the midpoints and widths of the steps.
-      ray_ids: int32 `[capacity]`.
-      valid: bool `[capacity]`, false for padding.
-      positions, directions: `[capacity, 3]`. Directions are the rays' own, not normalised.
-      packing: where each ray's samples lie, for `render` and the scans.
-      complete: bool `[R]`, false for a ray that was cut short. Leave those out of a loss.
-      dropped: int32, how many samples did not fit the capacity.
+      ts: the midpoint of each step, or 0 for padding.
+      deltas: the width of each step, or 0 for padding.
+      ray_ids: the ray of each sample as int32, or -1 for padding.
+      valid: false for padding.
+      positions: `origin + t * direction` for each sample.
+      directions: the direction of each sample's ray, not normalised.
+      packing: where each ray's samples lie, to pass to `render` and the other compositing ops.
+      complete: false for a ray that lost samples. Leave such rays out of a loss.
+      dropped: the number of samples that did not fit the capacity, as int32.
     """
 
-    ts: Array
-    deltas: Array
-    ray_ids: Array
-    valid: Array
-    positions: Array
-    directions: Array
+    ts: Annotated[Array, "capacity"]
+    deltas: Annotated[Array, "capacity"]
+    ray_ids: Annotated[Array, "capacity"]
+    valid: Annotated[Array, "capacity"]
+    positions: Annotated[Array, "capacity 3"]
+    directions: Annotated[Array, "capacity 3"]
     packing: Packing
-    complete: Array
-    dropped: Array
+    complete: Annotated[Array, "rays"]
+    dropped: Annotated[Array, ""]
 
 
 @operation("samples", "keep")
 def compact(
-    samples: Samples, keep: ArrayLike, *, capacity: int, on_overflow: OnOverflow = "warn"
+    samples: Samples,
+    keep: Annotated[ArrayLike, "old_capacity"],
+    *,
+    capacity: int,
+    on_overflow: OnOverflow = "warn",
 ) -> Samples:
-    """The samples where `keep` is true, in their order, in a buffer of a new size.
+    """Moves the chosen samples into a buffer of a new size, keeping their order.
 
-    Use it to drop what a cheap first pass shows to be hidden or empty. Padding is never kept.
-    Overflow cuts the last rays, as in `march`. A ray that was incomplete stays so, but `dropped`
-    counts only what this call lost. This is plain jnp, and gradients pass through it.
+    Use it to drop the samples that a first pass without gradients shows to be hidden or empty. The
+    op is plain jnp, and gradients pass through it.
 
     Args:
-      samples: from `march` or `compact`.
-      keep: bool, like `samples.ts`.
-      capacity: static; the length of the new buffers.
-      on_overflow: "warn" warns outside `jit` and is an error under `checkify`; or "ignore".
+      samples: the result of `march` or `compact`.
+      keep: true for each sample to keep. Padding is never kept.
+      capacity: the length of the new buffers; static. On overflow the last rays lose samples.
+      on_overflow: "warn" reports dropped samples, as a warning outside `jit` and as an error under
+        `checkify`. "ignore" does not.
 
-    >>> from jax_ext.rays import OccupancyGrid, march
-    >>> grid = OccupancyGrid.create(0, 1, resolution=1)
-    >>> samples = march([[0.0, 0, 0]], [[1.0, 0, 0]], grid, step_size=0.25, capacity=8)
-    >>> print(compact(samples, samples.ts > 0.5, capacity=3).ts)
-    [0.625 0.875 0.   ]
+    Returns:
+      The kept samples. A ray that was incomplete stays incomplete, but `dropped` counts only what
+      this call lost.
+
+    Raises:
+      TypeError: if `samples` is not a `Samples`, `keep` is not boolean, or `capacity` is not
+        static.
+      ValueError: if `keep` does not have the shape of `samples.ts`, or an option is invalid.
+
+    Examples:
+      >>> from jax_ext.rays import OccupancyGrid, march
+      >>> grid = OccupancyGrid.create(0, 1, resolution=1)
+      >>> samples = march([[0.0, 0, 0]], [[1.0, 0, 0]], grid, step_size=0.25, capacity=8)
+      >>> print(compact(samples, samples.ts > 0.5, capacity=3).ts)
+      [0.625 0.875 0.   ]
     """
     op = "compact"
     if not isinstance(samples, Samples):

@@ -1,6 +1,6 @@
 """Cumulative sums and products along rays."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -46,36 +46,69 @@ def _scan(
 
 @operation("x", "packing")
 def cumsum(
-    x: ArrayLike,
+    x: Annotated[ArrayLike, "*batch samples"],
     packing: Packing | None = None,
     *,
     exclusive: bool = False,
     reverse: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The running sum along each ray, accumulated in at least float32. Padding gives 0.
+) -> Annotated[Array, "*batch samples"]:
+    """Computes the cumulative sum along each ray.
 
-    `x` is `[..., S]`, or `[N]` with a `packing`. `exclusive` leaves each sample out of its own sum,
-    and `reverse` starts from the ray's end.
+    Sums accumulate in at least float32.
 
-    >>> cumsum([1.0, 2.0, 3.0, 4.0], Packing.from_counts([2, 2])).tolist()
-    [1.0, 3.0, 3.0, 7.0]
+    Args:
+      x: one value for each sample.
+      packing: which samples each ray owns, for packed samples. With None the samples are dense, and
+        the last axis runs along the ray.
+      exclusive: whether to leave each sample out of its own sum; static.
+      reverse: whether to start from the end of each ray; static.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
+
+    Returns:
+      The cumulative sum at each sample, and 0 for padding.
+
+    Raises:
+      TypeError: if the arrays are not floats, or `packing` is not a `Packing`.
+      ValueError: if the shapes do not match, or an option is invalid.
+
+    Examples:
+      >>> cumsum([1.0, 2.0, 3.0, 4.0], Packing.from_counts([2, 2])).tolist()
+      [1.0, 3.0, 3.0, 7.0]
     """
     return _scan("cumsum", x, packing, implementation, exclusive=exclusive, reverse=reverse)
 
 
 @operation("x", "packing")
 def cumprod(
-    x: ArrayLike,
+    x: Annotated[ArrayLike, "*batch samples"],
     packing: Packing | None = None,
     *,
     exclusive: bool = False,
     reverse: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The running product along each ray, like `cumsum`. The gradient is right at zeros too.
+) -> Annotated[Array, "*batch samples"]:
+    """Computes the cumulative product along each ray.
 
-    >>> cumprod([2.0, 3.0, 4.0], exclusive=True).tolist()
-    [1.0, 2.0, 6.0]
+    The op computes in at least float32. Gradients are correct even where a factor is 0.
+
+    Args:
+      x: one value for each sample.
+      packing: which samples each ray owns, for packed samples. With None the samples are dense, and
+        the last axis runs along the ray.
+      exclusive: whether to leave each sample out of its own product; static.
+      reverse: whether to start from the end of each ray; static.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
+
+    Returns:
+      The cumulative product at each sample, and 0 for padding.
+
+    Raises:
+      TypeError: if the arrays are not floats, or `packing` is not a `Packing`.
+      ValueError: if the shapes do not match, or an option is invalid.
+
+    Examples:
+      >>> cumprod([2.0, 3.0, 4.0], exclusive=True).tolist()
+      [1.0, 2.0, 6.0]
     """
     return _scan("cumprod", x, packing, implementation, exclusive=exclusive, reverse=reverse)

@@ -1,4 +1,9 @@
-"""What the kernels that scan along rays share: operands, tile plans and reference frame."""
+"""What the kernels that scan along rays share: their operands, tile plans and argument checks.
+
+A tile is the range of samples that one thread block takes. The plan is a hidden result of a forward
+kernel that holds the tiles' boundaries and the prefix of each tile's scans, so that the backward
+kernel need not find them again. cuda/rays/layout.cuh has the details.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any

@@ -1,13 +1,13 @@
 """Rendering whole frames in fixed memory, with rays that stop once they are opaque.
 
 Marching is cheap and the field is not. So an outer loop marches as many rays as a large buffer of
-steps holds. An inner loop then gives the field a few steps of every ray that is still lit, until
-none is.
+steps holds. An inner loop then gives the field a few steps of every ray that is not yet opaque,
+until none is left. One iteration of the inner loop is called a turn.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from jax_ext.rays._accumulate import accumulate
 from jax_ext.rays._march import MOST_STEPS, check_steps, march_kernel, march_operands
 from jax_ext.rays._occupancy import OccupancyGrid
 from jax_ext.rays._packing import Packing
-from jax_ext.rays._render import weights_from_density
+from jax_ext.rays._render import checked_threshold, weights_from_density
 from jax_ext.rays._tiled import broadcast
 
 Field = Callable[[Array, Array], tuple[Array, Array]]
@@ -44,20 +44,20 @@ _PER_RAY = (
 
 @container
 class Traced(NamedTuple):
-    """What `trace` returns. The fields mean what they do in `Rendering`.
+    """The result of `trace`.
 
     Attributes:
-      color: `[..., C]`.
-      opacity: `[...]`.
-      depth: `[...]`, not divided by the opacity.
+      color: the colour of each ray, including the background.
+      opacity: the sum of each ray's weights.
+      depth: `sum(weights * ts)` for each ray. Divide it by `opacity` for the expected depth.
     """
 
-    color: Array
-    opacity: Array
-    depth: Array
+    color: Annotated[Array, "*rays channels"]
+    opacity: Annotated[Array, "*rays"]
+    depth: Annotated[Array, "*rays"]
 
 
-def _share_out(waiting: Array, capacity: int) -> Packing:
+def _allot_steps(waiting: Array, capacity: int) -> Packing:
     """The steps that each ray gets in one turn: the largest equal quota that fits them all."""
     quota = jnp.int32(_QUOTAS[0])
     for larger in _QUOTAS[1:]:
@@ -82,20 +82,16 @@ def _composite(
 
     def turn(state: tuple[Array, Array]) -> tuple[Array, Array]:
         cursors, totals = state
-        packing = _share_out(last - cursors, capacity)
+        packing = _allot_steps(last - cursors, capacity)
         heads = jnp.where(packing.counts > 0, packing.starts, capacity)
         ids = jnp.arange(len(heads), dtype=np.int32)
         ray = lax.cummax(jnp.zeros(capacity, np.int32).at[heads].set(ids, mode="drop"))
         # Padding repeats the last sample, so that the field sees only real positions.
         used = packing.starts[-1] + packing.counts[-1]
-        step = (cursors - packing.starts)[ray] + jnp.arange(capacity, dtype=np.int32).clip(
-            max=used - 1
-        )
-        ts, deltas, directions = (
-            marched["ts"][step],
-            marched["deltas"][step],
-            rays["directions"][ray],
-        )
+        slots = jnp.arange(capacity, dtype=np.int32).clip(max=used - 1)
+        step = (cursors - packing.starts)[ray] + slots
+        ts, deltas = marched["ts"][step], marched["deltas"][step]
+        directions = rays["directions"][ray]
         found = field(rays["origins"][ray] + ts[:, None] * directions, directions)
         sigmas, colors = (lax.stop_gradient(x).astype(ts.dtype) for x in found)
 
@@ -122,65 +118,85 @@ def _channels(op: str, field: Field, capacity: int, like: Array) -> int:
 @_jax.standard_promotion()
 def trace(
     field: Field,
-    origins: ArrayLike,
-    directions: ArrayLike,
+    origins: Annotated[ArrayLike, "*#rays 3"],
+    directions: Annotated[ArrayLike, "*#rays 3"],
     grid: OccupancyGrid,
     *,
-    step_size: ArrayLike,
+    step_size: Annotated[ArrayLike, ""],
     capacity: int,
     min_transmittance: float = 1e-4,
-    background: ArrayLike | None = None,
-    near: ArrayLike = 0.0,
-    far: ArrayLike = math.inf,
-    cone_angle: ArrayLike = 0.0,
+    background: Annotated[ArrayLike, "*#rays #channels"] | None = None,
+    near: Annotated[ArrayLike, "*#rays"] = 0.0,
+    far: Annotated[ArrayLike, "*#rays"] = math.inf,
+    cone_angle: Annotated[ArrayLike, ""] = 0.0,
     max_steps: int = 65536,
     on_overflow: OnOverflow = "warn",
     implementation: Implementation = None,
 ) -> Traced:
-    """What `march` and `render` give, for any number of rays, without the samples that are hidden.
+    """Renders any number of rays in fixed memory, and stops each ray once it is opaque.
 
-    It is a loop on the device, which no number of samples can overflow. Call it under `jit`, with
-    the field's parameters as arguments: outside `jit`, each call compiles anew. It has no gradient.
+    The result equals that of `march` followed by `render`, but the field is evaluated at few of the
+    hidden samples, and no number of samples can overflow. The op is a loop on the device, and has
+    no gradient. Call it under `jit`, with the field's parameters as arguments of the jitted
+    function: outside `jit`, every call compiles again.
 
     Args:
-      field: from positions and directions, each `[capacity, 3]`, to `(sigmas, colors)`, which are
-        `[capacity]` and `[capacity, C]`.
-      origins, directions: `[..., 3]`, such as a whole image. They broadcast.
-      grid, step_size, cone_angle, max_steps: as for `march`.
-      capacity: static; how many samples the field gets at once. About 2**20 suits a GPU, and 2**14
-        a CPU. Beside the field's own memory, each costs about 300 bytes.
-      min_transmittance: static; a ray stops at the first sample that less light reaches.
-      background: broadcasts to `[..., C]`; black by default.
-      near, far: single numbers or `[...]`.
+      field: a function from positions and directions, each `[capacity, 3]`, to `(sigmas, colors)`,
+        which are `[capacity]` and `[capacity, channels]`.
+      origins: where the rays start. It broadcasts with `directions`, so a pinhole camera needs only
+        one.
+      directions: the rays' directions, such as those of a whole image. They are not normalised.
+      grid: the cells in which to place samples.
+      step_size: the width of a step, in units of `t`.
+      capacity: how many samples the field gets at once; static. About `2**20` suits a GPU, and
+        `2**14` a CPU. Each costs about 300 bytes, besides the field's own memory.
+      min_transmittance: a ray stops at the first sample whose transmittance is below this; static.
+      background: the colour behind the rays; black by default.
+      near: the least `t`, as one number or one for each ray.
+      far: the greatest `t`, likewise.
+      cone_angle: if above 0, a step that starts at `t` is `max(step_size, t * cone_angle)` wide.
+      max_steps: the most steps that a ray takes, including those in empty cells. It is static, and
+        acts as at most `2**23`.
       on_overflow: "warn" reports rays that `max_steps` cuts short, as a warning outside `jit` and
-        an error under `checkify`; or "ignore".
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+        as an error under `checkify`. "ignore" does not.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
 
-    >>> grid = OccupancyGrid.create(-1, 1, resolution=4)
-    >>> floor = lambda x, _: (1e3 * (x[:, 2] < 0), jnp.ones_like(x))
-    >>> out = trace(floor, [[0.0, 0, 3]], [[0.0, 0, -1]], grid, step_size=0.5, capacity=8)
-    >>> out.color.tolist(), out.depth.tolist()
-    ([[1.0, 1.0, 1.0]], [3.25])
+    Returns:
+      The colour, opacity and depth of each ray. They are float32, or float64 for float64 rays.
+
+    Raises:
+      TypeError: if the rays are not floats, `grid` is not an `OccupancyGrid`, `field` does not
+        return a pair, or a static argument is traced.
+      ValueError: if a shape is wrong or symbolic, or an option is invalid.
+
+    Examples:
+      >>> grid = OccupancyGrid.create(-1, 1, resolution=4)
+      >>> floor = lambda x, _: (1e3 * (x[:, 2] < 0), jnp.ones_like(x))
+      >>> out = trace(floor, [[0.0, 0, 3]], [[0.0, 0, -1]], grid, step_size=0.5, capacity=8)
+      >>> out.color.tolist(), out.depth.tolist()
+      ([[1.0, 1.0, 1.0]], [3.25])
     """
     op = "trace"
     checks.implementation(op, implementation)
     capacity = checks.static_int(op, "capacity", capacity, 1, _MOST_CAPACITY)
-    threshold = checks.static_float(op, "min_transmittance", min_transmittance)
-    if not 0 <= threshold <= 1:
-        raise ValueError(f"{op}: min_transmittance is {threshold}, but must be from 0 to 1")
+    threshold = checked_threshold(op, min_transmittance)
     origins, directions = checks.floats(op, origins=origins, directions=directions)
     if found := checks.symbolic_shape(dict(origins=origins, directions=directions)):
         raise ValueError(f"{op}: {found}, but its sizes must be static")
     checks.shape(op, "origins", origins, [..., 3])
     checks.shape(op, "directions", directions, [..., 3])
-    like = "origins" if origins.size > directions.size else "directions"
-    shape = (origins if like == "origins" else directions).shape[:-1]
+    try:
+        shape = jnp.broadcast_shapes(origins.shape, directions.shape)[:-1]
+    except ValueError:
+        raise ValueError(
+            f"{op}: origins has shape {origins.shape}, but must broadcast with directions, of "
+            f"shape {directions.shape}"
+        ) from None
     count = checks.static_int(op, "the number of rays", math.prod(shape), 0, 2**31 - 2**27)
 
     def flat(name: str, x: Any, *row: int) -> Array:
-        return broadcast(op, name, checks.array(op, name, x), (*shape, *row), like).reshape(
-            count, *row
-        )
+        x = broadcast(op, name, checks.array(op, name, x), (*shape, *row), "the rays")
+        return x.reshape(count, *row)
 
     operands, cut = march_operands(
         op,
@@ -197,7 +213,8 @@ def trace(
     faults.warn_if(op, cut.sum(dtype=np.int32), on_overflow, message)
     start = operands["start"]
     width = _channels(op, field, capacity, start) + 2
-    # The loops start from a zero that has every batch axis of the rays and the grid, as sharded.
+    # A loop's carry must keep its type. Deriving this zero from the rays and the grid gives the
+    # initial state the batch axes and the sharding that the loop's results will have.
     zero = 0 * (operands["steps"][:1].sum(dtype=np.int32) + operands["mask"][0, 0, 0, 0])
     zeros = lambda *size: jnp.zeros(size, start.dtype) + zero.astype(start.dtype)
     # The buffer holds more than any one ray, so every round finishes at least one.
@@ -220,7 +237,7 @@ def trace(
             field, rays, marched, zeros(chunk, width), capacity, threshold, implementation
         )
         totals = lax.dynamic_update_slice_in_dim(totals, window(totals) + found, first, 0)
-        # Where the rays overflow the buffer, counting the steps of a whole chunk would be wasted.
+        # After an overflow, try only twice as many rays as fitted: marching the rest is wasted.
         finished = whole.sum(dtype=np.int32)
         return done + finished, jnp.where(marched["fits"].all(), chunk, 2 * finished), totals
 

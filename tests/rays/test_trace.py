@@ -63,6 +63,14 @@ def test_an_image_equals_march_and_render(implementation):
     assert_close(found, [x.reshape(y.shape) for x, y in zip(expected, found, strict=True)], 1e-4)
 
 
+@pytest.mark.parametrize(("origins", "directions"), [((1,), ()), ((2, 1), (3,)), ((), (0,))])
+def test_origins_and_directions_broadcast_together(origins, directions):
+    tiled = np.tile(DOWN[0], (*origins, 1)), np.tile(DOWN[1], (*directions, 1))
+    found = rays.trace(smoke, *tiled, FULL, step_size=0.5, capacity=4)
+    assert found.opacity.shape == np.broadcast_shapes(origins, directions)
+    assert (found.opacity > 0).all()
+
+
 def test_hidden_samples_never_reach_the_field():
     deepest = []
 
