@@ -1,7 +1,13 @@
 // How the threads of the hash encoding find their rows of the table.
 //
-// Blocks go through the levels a few at a time, which keeps the rows in use within L2. A coarse
-// group of levels runs beside a fine one, since the first wants arithmetic and the second memory.
+// Blocks go through the levels a few at a time, which keeps the rows in use within L2. A group of
+// coarse levels runs beside a group of fine ones, since the first is bound by arithmetic and the
+// second by memory.
+//
+// Terms used in the hash_* files:
+// - term: the encoding itself, or one of its partial derivatives by the position.
+// - slot: as many features of one level as a thread loads or stores at once.
+// - sector: 32 aligned bytes, the unit in which L2 is accessed.
 #pragma once
 
 #include <cmath>

@@ -1,8 +1,9 @@
-// The points of a hash encoding, as given or sorted along a Z curve.
+// The points of a hash encoding, as given or sorted in Morton order (along a Z curve).
 //
-// Scattered points make every corner a trip to L2, whose rate then bounds both kernels. Once they
-// are sorted, the points of one block share most corners at the coarser levels. A counting sort
-// into fixed bins is enough for that, and costs about as much as one level does.
+// With scattered points, every corner is a separate access to L2, whose throughput then limits both
+// kernels. Once they are sorted, the points of one block share most corners at the coarser levels.
+// A counting sort into fixed bins is enough for that, and costs about as much as encoding one
+// level.
 #pragma once
 
 #include "common/dtypes.cuh"

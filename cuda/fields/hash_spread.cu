@@ -1,9 +1,11 @@
 // The transpose of the hash encoding: each point adds to the corners of its cells.
 //
-// L2 adds to about one sector in two clocks for each of its slices, and that rate bounds the
-// kernel. So a warp first sums what its points give to the same
-// vertex. Every cell has one corner of each parity, and each lane takes one parity of one slot. No
-// two lanes then ever meet at a vertex, and their sums in shared memory need no atomics.
+// Each slice of L2 does atomic adds on about one sector in two clocks, and that rate limits the
+// kernel. So a warp first sums its points' contributions to the same vertex in shared memory.
+//
+// A vertex's parity is whether each of its coordinates is odd. Every cell has exactly one corner of
+// each parity, and each lane takes one parity of one slot. No two lanes then ever add to the same
+// vertex, so the sums in shared memory need no atomics.
 #include "fields/hash_grid.cuh"
 #include "fields/hash_sums.cuh"
 
@@ -17,7 +19,7 @@ int points_per_warp(int64_t points) { return points < 1 << 20 ? 128 : 256; }
 
 // What one point gives to one slot, for a vertex of either parity along each axis.
 template <typename P, int D, int V>
-struct Share {
+struct Contribution {
   struct alignas(2 * sizeof(P)) Side {
     unsigned part;
     P factor;
@@ -28,8 +30,9 @@ struct Share {
   unsigned padding[3];  // keeps the slots in different banks
 };
 
-// Each lane's sums for the vertices of its parity, in a window 8 vertices wide that wraps around.
-// A vertex that finds its entry taken sends the other's sum on to the table.
+// A direct-mapped cache of each lane's sums for the vertices of its parity. It is 8 vertices wide
+// along each axis, and wraps around. A vertex whose entry is taken evicts the other vertex, whose
+// sum is then added to the table.
 template <typename P, int V, typename Sums>
 class Window {
  public:
@@ -60,7 +63,8 @@ class Window {
     rows_[at] = row, sums_[at] = sum;
   }
 
-  // Eight lanes send a line along x together, so that its sectors are added to only once.
+  // Flushes the cache. Eight lanes write a line along x together, so that each of its sectors takes
+  // only one atomic access.
   __device__ void empty(int entries) const {
     __syncwarp();
     for (int turn = 0; turn < kLine; ++turn) {
@@ -100,7 +104,7 @@ struct Windows {
   int coarse, fine;
 };
 
-// Shared memory limits how many warps run at once, so only levels that may be crowded get much.
+// Shared memory limits occupancy, so only levels whose points may share vertices get a wide window.
 template <typename P, int D>
 Windows choose_windows(const Layout& layout, const Points<P, D>& points, dim3 blocks) {
   if (!points.sorted) return {kNarrow, kNarrow};
@@ -123,38 +127,40 @@ __device__ bool crowded(const Slot<V>& slot, const Points<P, D>& points, unsigne
 }
 
 template <typename P, int D, int V>
-__device__ Share<P, D, V> share_of(const Slot<V>& slot, const Point<P, D>& point, bool smooth,
-                                   int derivative, const Vec<P, V>& values) {
+__device__ Contribution<P, D, V> contribution_of(const Slot<V>& slot, const Point<P, D>& point,
+                                                 bool smooth, int derivative,
+                                                 const Vec<P, V>& values) {
   const Cell<P, D> cell(point.position, slot.resolution);
-  Share<P, D, V> share = {};
+  Contribution<P, D, V> contribution = {};
 #pragma unroll
   for (int i = 0; i < 2 * D; ++i) {
     const int axis = i / 2, parity = i % 2;
     const unsigned high = (cell.low[axis] ^ parity) & 1, vertex = cell.low[axis] + high;
-    share.sides[axis][parity] = {slot.part(axis, vertex),
-                                 cell.factor(smooth, derivative, axis, high)};
-    share.entries |= (vertex / 2 % 4) << (2 * axis + 8 * parity);
+    contribution.sides[axis][parity] = {slot.part(axis, vertex),
+                                        cell.factor(smooth, derivative, axis, high)};
+    contribution.entries |= (vertex / 2 % 4) << (2 * axis + 8 * parity);
   }
-  if (cell.is_number) share.values = values;
-  return share;
+  if (cell.is_number) contribution.values = values;
+  return contribution;
 }
 
-// The lanes of a slot each work out the share of one point, and then all add each of those shares.
-// Without `kGeneral`, it is the transpose of the plain, linear encoding.
+// Each lane of a slot computes the contribution of one point. Then every lane adds its own parity's
+// part of all those contributions. Without `kGeneral`, this is the transpose of the plain, linear
+// encoding.
 template <typename P, int D, int V, typename Sums, bool kGeneral>
 __global__ void __launch_bounds__(2 * kWarpSize)
     spread(const __grid_constant__ Layout layout, Points<P, D> points,
            const P* __restrict__ encoded, Sums sums, Windows windows) {
   constexpr int kCorners = 1 << D, kSlots = kWarpSize / kCorners;
-  __shared__ Share<P, D, V> all_shares[2][kCorners][kSlots];
+  __shared__ Contribution<P, D, V> all_contributions[2][kCorners][kSlots];
   const int half = threadIdx.x / kWarpSize, window_entries = half ? windows.fine : windows.coarse;
-  auto& shares = all_shares[half];
+  auto& contributions = all_contributions[half];
   const int parities = lane_id() % kCorners, which = lane_id() / kCorners;
   const Slot<V> slot(layout, blockIdx.x, half, which);
   if (!__any_sync(kFullMask, slot.exists)) return;
   char* shared = dynamic_shared<char>() + half * Window<P, V, Sums>::shared_bytes(windows.coarse);
   const Window<P, V, Sums> window(shared, window_entries, sums, slot.table_offset, layout.features);
-  unsigned selector = 0;  // of this lane's bits in `Share::entries`
+  unsigned selector = 0;  // of this lane's bits in `Contribution::entries`
 #pragma unroll
   for (int axis = 0; axis < D; ++axis) selector |= 3 << (2 * axis + 8 * (parities >> axis & 1));
 
@@ -172,7 +178,7 @@ __global__ void __launch_bounds__(2 * kWarpSize)
     return slot.exists && item < items ? load_vec<V>(from) : Vec<P, V>{};
   };
 
-  // Loads run ahead of their use: points by two turns, and their values by one.
+  // Software pipelining: points are loaded two iterations ahead, and their values one.
   Point<P, D> point = point_of(parities), next = point_of(parities + kCorners);
   Vec<P, V> values = values_of(parities, point);
   const bool wide = window_entries > kNarrow && crowded(slot, points, count);
@@ -180,8 +186,9 @@ __global__ void __launch_bounds__(2 * kWarpSize)
   for (unsigned turn = 0; turn < items; turn += kCorners) {
     const unsigned item = turn + parities;
     __syncwarp();
-    shares[parities][which] = share_of(slot, point, kGeneral && layout.smooth,
-                                       kGeneral ? layout.derivatives[term_of(item)] : 0, values);
+    contributions[parities][which] =
+        contribution_of(slot, point, kGeneral && layout.smooth,
+                        kGeneral ? layout.derivatives[term_of(item)] : 0, values);
     __syncwarp();
     point = next;
     values = values_of(item + kCorners, point);
@@ -192,16 +199,16 @@ __global__ void __launch_bounds__(2 * kWarpSize)
     Vec<P, V> given[kCorners];
 #pragma unroll
     for (int i = 0; i < kCorners; ++i) {
-      const Share<P, D, V>& share = shares[i][which];
+      const Contribution<P, D, V>& contribution = contributions[i][which];
       unsigned parts[D];
 #pragma unroll
       for (int axis = 0; axis < D; ++axis) {
-        const auto side = share.sides[axis][parities >> axis & 1];
+        const auto side = contribution.sides[axis][parities >> axis & 1];
         parts[axis] = side.part;
         weights[i] = axis ? weights[i] * side.factor : side.factor;
       }
-      rows[i] = slot.row(layout, parts), given[i] = share.values;
-      entries[i] = ((share.entries & mask) | (share.entries & mask) >> 8) & 0xff;
+      rows[i] = slot.row(layout, parts), given[i] = contribution.values;
+      entries[i] = ((contribution.entries & mask) | (contribution.entries & mask) >> 8) & 0xff;
     }
 #pragma unroll
     for (int i = 0; i < kCorners; ++i) {

@@ -1,10 +1,13 @@
 // The gradients of a multilayer perceptron, from its input and the cotangent of its output.
 //
-// A block takes a few hundred rows in each pass. First every warp runs its own rows forwards again
-// and then backwards, and stashes each layer's input and the cotangent of its output. Then the
-// warps share out the weight gradients, which are products of those two over all the rows of the
-// pass. Each block keeps its own float32 sums, and a last kernel adds them in a fixed order. No sum
-// has two writers, so the results are the same on every run.
+// A block takes a few hundred rows in each pass. First every warp recomputes the forward pass of
+// its own rows and runs them backwards. It saves each layer's input and the cotangent of its output
+// in the "stash", which is in shared memory if it fits and in the workspace otherwise. Then the
+// weight gradients, which are products of those two over all the rows of the pass, are divided
+// among the warps in "patches" of 2 x 2 tiles.
+//
+// This is split-K over the rows: each block keeps its own float32 sums, and a last kernel adds them
+// in a fixed order. No sum has two writers, so the results are the same on every run.
 #include "fields/mlp_rows.cuh"
 
 namespace jax_ext::fields {
@@ -159,7 +162,8 @@ __device__ __forceinline__ void propagate(const Weights<kAllStaged>& weights, co
   } else {
     hidden.template enter<false>(weights, 0, fetch_x);
     for (int layer = 1;; ++layer) {
-      // The slopes wait where the cotangents will go. ReLU's follow from the next layer's inputs.
+      // The activation's derivatives are kept where the cotangents will later go. ReLU's are not
+      // stored, since they follow from the next layer's inputs.
       hidden.activate_all(net.activation, [&](int t, int g, const ptx::Words& slopes) {
         stash.put(pass.cotangents[layer - 1] + t, g, slopes);
       });
@@ -327,9 +331,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
   if (resident.exists) resident.write(net, pass, false);
 }
 
-// The same for a network whose patches all stay in registers. Further warps do nothing but hold
-// them, and take each warp's stash in turn as soon as it is full. The warps thus drift apart, so
-// that some multiply while others move data.
+// A warp-specialised version, for a network whose patches all stay in registers. Extra consumer
+// warps hold the patches, and read each producer warp's stash in turn as soon as it is full. The
+// warps thus fall out of step, so that some multiply while others move data.
 template <typename T, int kTiles>
 __global__ void __launch_bounds__((kWarps + kSummingWarps) * kWarpSize, 1)
     backward_in_pipeline(const __grid_constant__ Network net, const __grid_constant__ Pass pass) {

@@ -1,7 +1,7 @@
 """Real spherical harmonics, which encode a viewing direction."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -41,23 +41,30 @@ def _polynomials(degree: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @operation("directions")
-def spherical_harmonics(directions: ArrayLike, degree: int) -> Array:
-    """The real, orthonormal spherical harmonics of each direction, up to `degree`.
+def spherical_harmonics(
+    directions: Annotated[ArrayLike, "*batch 3"], degree: int
+) -> Annotated[Array, "*batch (degree+1)**2"]:
+    """Evaluates the real, orthonormal spherical harmonics of each direction.
 
     The order and the signs are those of 3D Gaussian splatting: degree `l` and order `m` are at
-    index `l * (l + 1) + m`, and degree 1 is `0.4886 * (-y, z, -x)`. It is plain jnp, computed in at
-    least float32, and differentiable.
+    index `l * (l + 1) + m`, and degree 1 is `0.4886 * (-y, z, -x)`. The op is plain jnp, computes
+    in at least float32, and is differentiable.
 
     Args:
-      directions: `[..., 3]`, of any length. One that is zero gives 0 above degree 0, and gets
-        gradient 0.
-      degree: static, from 0 to 4.
+      directions: vectors of any length, which the op normalises. A zero vector gives 0 above degree
+        0, and gets gradient 0.
+      degree: the highest degree, from 0 to 4; static.
 
     Returns:
-      `[..., (degree + 1)**2]`.
+      The harmonics of every degree up to `degree`.
 
-    >>> [round(y, 4) for y in spherical_harmonics([3.0, 4.0, 0.0], 1).tolist()]
-    [0.2821, -0.3909, 0.0, -0.2932]
+    Raises:
+      TypeError: if `directions` does not hold floats, or `degree` is not a static integer.
+      ValueError: if the last axis is not 3, or `degree` is out of range.
+
+    Examples:
+      >>> [round(y, 4) for y in spherical_harmonics([3.0, 4.0, 0.0], 1).tolist()]
+      [0.2821, -0.3909, 0.0, -0.2932]
     """
     op = "spherical_harmonics"
     (directions,) = checks.floats(op, directions=directions)
@@ -74,10 +81,9 @@ def spherical_harmonics(directions: ArrayLike, degree: int) -> Array:
         polar = polar * z + row
     real: Any = 1
     imaginary: Any = 0
-    around = jnp.asarray(orders == 0, unit.dtype)
+    azimuthal = jnp.asarray(orders == 0, unit.dtype)
     for m in range(1, degree + 1):
         real, imaginary = x * real - y * imaginary, x * imaginary + y * real
-        around = jnp.where(orders == m, real, jnp.where(orders == -m, imaginary, around))
-    return jnp.where(is_zero & (np.arange(len(orders)) > 0), 0, polar * around).astype(
-        directions.dtype
-    )
+        azimuthal = jnp.where(orders == m, real, jnp.where(orders == -m, imaginary, azimuthal))
+    harmonics = jnp.where(is_zero & (np.arange(len(orders)) > 0), 0, polar * azimuthal)
+    return harmonics.astype(directions.dtype)

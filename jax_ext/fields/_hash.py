@@ -9,7 +9,7 @@ bits for each axis, which say how often the term is differentiated along it. The
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ _FEWEST_TO_SORT = 2**17
 _FEWEST_LEVELS_TO_SORT = 3
 _CELLS_PER_POINT = 3  # as in cuda/fields/hash_spread.cu
 _MOST_RESOLUTION = 2**24
-_ROW_ALIGNMENT = 8  # of each level of a packed table, so that it starts on a sector
+_ROW_ALIGNMENT = 8  # of each level of a packed table, so that it starts on a 32-byte sector
 
 Interpolation = Literal["linear", "smoothstep"]
 _DEGREES = {"linear": 1, "smoothstep": 3}  # of the weights, as polynomials along one axis
@@ -58,7 +58,7 @@ def _order(batch: int, positions: Any, table_size: int, coherent: bool, determin
 
 
 def _few_levels(resolutions: Sequence[int]) -> bool:
-    """The sort costs more than it saves in reading this few."""
+    """Whether there are so few levels that sorting the points costs more than it saves."""
     return trial.enabled() and len(resolutions) < _FEWEST_LEVELS_TO_SORT
 
 
@@ -92,7 +92,7 @@ def _spread_strategy(
     return "fixed point" if deterministic and order != "stably sorted" else order
 
 
-# The points along a Z curve, as cuda/fields/hash_points.cuh lays them out. Only handlers read them.
+# The points in Morton order, as cuda/fields/hash_points.cuh lays them out. Only handlers read them.
 _sort = Kernel(
     "hash_sort",
     lambda positions, stable: dict(sorted=((len(positions), positions.dtype.itemsize), np.uint32)),
@@ -200,17 +200,25 @@ def _packed_starts(resolutions: Sequence[int], max_rows: int, dimensions: int) -
 
 
 def hash_rows(resolutions: Sequence[int], max_rows: int, dimensions: int = 3) -> int:
-    """The length of a packed table for `hash_encode(..., max_rows=max_rows)`.
+    """Returns the number of rows of a packed table for `hash_encode`.
 
-    A level has a row for each of its vertices, up to `max_rows`, rounded up to a multiple of 8.
+    A level has one row for each of its vertices, up to `max_rows`, rounded up to a multiple of 8.
 
     Args:
-      resolutions: one for each level.
-      max_rows: the most rows of one level.
-      dimensions: of the positions; 2, 3 or 4.
+      resolutions: the number of cells along each axis, for each level.
+      max_rows: the most rows of one level, as passed to `hash_encode`.
+      dimensions: the number of coordinates of a position: 2, 3 or 4.
 
-    >>> hash_rows([3, 100], 1024)
-    1088
+    Returns:
+      The total over all levels.
+
+    Raises:
+      TypeError: if the arguments are not static integers.
+      ValueError: if one is out of range.
+
+    Examples:
+      >>> hash_rows([3, 100], 1024)
+      1088
     """
     op = "hash_rows"
     max_rows = checks.static_int(op, "max_rows", max_rows, 1)
@@ -220,8 +228,8 @@ def hash_rows(resolutions: Sequence[int], max_rows: int, dimensions: int = 3) ->
 
 @operation("table", "positions")
 def hash_encode(
-    table: ArrayLike,
-    positions: ArrayLike,
+    table: Annotated[ArrayLike, "*levels rows features"],
+    positions: Annotated[ArrayLike, "*batch dimensions"],
     resolutions: Sequence[int],
     *,
     max_rows: int | None = None,
@@ -229,38 +237,47 @@ def hash_encode(
     coherent: bool = False,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """Features interpolated from grids of several resolutions, as in Instant-NGP.
+) -> Annotated[Array, "*batch levels*features"]:
+    """Encodes positions with the multiresolution hash grid of Instant-NGP (Müller et al., 2022).
 
     Level `l` interpolates at `clip(p, 0, 1) * resolutions[l]`, among `resolutions[l] + 1` vertices
-    along each axis. If they all fit its `T` rows, it is dense, with x fastest. Otherwise vertex
-    `(x, y, z, w)` reads row `(x ^ y * 2654435761 ^ z * 805459861 ^ w * 3674653429) % T`, in uint32.
-    A position that holds NaN gives 0.
+    along each axis. If all its vertices fit in its `T` rows, the level is dense, with x varying
+    fastest. Otherwise vertex `(x, y, z, w)` reads row
+    `(x ^ y * 2654435761 ^ z * 805459861 ^ w * 3674653429) % T`, computed in uint32.
 
-    It is differentiable to any order, in both modes, by the table and the positions. Interpolation
-    and the table's gradient are summed in at least float32. A half-precision table is read as it
-    is; keep the positions in float32, which the result then is too.
+    The op is differentiable to any order, in forward and reverse mode, with respect to the table
+    and the positions. The interpolation and the table's gradient are summed in at least float32.
 
     Args:
-      table: `[L, T, F]`, or a packed `[hash_rows(resolutions, max_rows, D), F]`. Under `vmap` over
-        the positions, it and its gradient are not copied.
-      positions: `[..., D]` from 0 to 1, where `D` is 2, 3 or 4.
-      resolutions: `L` static integers.
-      max_rows: static; `T` for a packed table. That holds the levels back to back, without the rows
-        that coarse levels never read, so the optimiser has less to do.
-      interpolation: "linear", or "smoothstep", which takes the way `f` across a cell to
-        `3 f**2 - 2 f**3`. That makes the gradient by the positions continuous.
+      table: the features, as `[levels, T, features]`, or with `max_rows` as a packed
+        `[hash_rows(resolutions, max_rows, dimensions), features]`. It may be in half precision.
+        Under `vmap` over the positions, neither it nor its gradient is copied.
+      positions: points of 2, 3 or 4 coordinates from 0 to 1. Keep them in float32 even if the table
+        is in half precision. A position that holds NaN gives 0.
+      resolutions: the number of cells along each axis, for each of up to 256 levels; static.
+      max_rows: `T` for a packed table; static. A packed table holds the levels back to back without
+        the rows that coarse levels never read, so the optimiser has less to update.
+      interpolation: "linear", or "smoothstep", which replaces the fractional position `f` in a cell
+        with `3 f**2 - 2 f**3`. That makes the gradient with respect to the positions continuous.
       coherent: a hint that consecutive positions lie close together, as samples along rays do. The
-        kernels then use them in the order given, and do not sort them. It changes no result.
-      deterministic: makes the kernels' table gradient the same bits on every run, at some cost.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+        kernels then use them in the order given, and do not sort them. It affects only speed and
+        the order of sums.
+      deterministic: makes the kernels give the same bits for the table's gradient on every run, at
+        some cost in time and memory.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
 
     Returns:
-      `[..., L * F]`, level by level.
+      The features of each level in turn, in the promoted dtype of `table` and `positions`.
 
-    >>> table = jnp.arange(4.0).reshape(1, 4, 1)  # one dense level of 2 x 2 vertices
-    >>> print(hash_encode(table, [[0.5, 0.0], [0.5, 1.0]], [1]).ravel())
-    [0.5 2.5]
+    Raises:
+      TypeError: if the arrays are not floats, or a static argument is traced.
+      ValueError: if the table does not match `resolutions` and `max_rows`, the positions have the
+        wrong shape, or an option is invalid.
+
+    Examples:
+      >>> table = jnp.arange(4.0).reshape(1, 4, 1)  # one dense level of 2 x 2 vertices
+      >>> print(hash_encode(table, [[0.5, 0.0], [0.5, 1.0]], [1]).ravel())
+      [0.5 2.5]
     """
     op = "hash_encode"
     (table,), (positions,) = checks.floats(op, table=table), checks.floats(op, positions=positions)

@@ -19,7 +19,7 @@ _SPLIT = 2.0**12  # multiples of its inverse, times a resolution up to it, are e
 
 
 def _along_axis(x: Array, scale: np.ndarray) -> tuple[Array, Array, Array]:
-    """For coordinates `[N]`, as `[L, N]`: the low vertex, the way to the next, and its slope."""
+    """For coordinates `[N]`, as `[L, N]`: the low vertex, the fraction, and its slope."""
     inside = (x >= 0) & (x <= 1)
     x = jnp.where(inside, x, x > 1)
     # A plain product would round away a dozen bits of the fraction at the finest levels.
@@ -30,7 +30,7 @@ def _along_axis(x: Array, scale: np.ndarray) -> tuple[Array, Array, Array]:
     return vertex.astype(np.uint32), beyond(vertex), inside * scale
 
 
-def _rise(fraction: Array, slope: Array, order: int, interpolation: str) -> Array:
+def _high_weight(fraction: Array, slope: Array, order: int, interpolation: str) -> Array:
     """The weight of a cell's high side along one axis, differentiated `order` times."""
     f = fraction
     if interpolation == "linear":
@@ -59,7 +59,9 @@ def _corners(
             stride = np.where(dense, (scale.astype(np.int64) + 1) ** axis, _PRIMES[axis])
             terms.append((vertex + np.uint32(side)) * stride.astype(np.uint32))
             orders = [term >> 2 * axis & 3 for term in derivatives]
-            rises = [(order, _rise(fraction, slope, order, interpolation)) for order in orders]
+            rises = [
+                (order, _high_weight(fraction, slope, order, interpolation)) for order in orders
+            ]
             factors.append(jnp.stack([x if side else int(n == 0) - x for n, x in rises], -1))
         hashed = functools.reduce(operator.xor, terms) % np.uint32(rows)
         row = jnp.where(dense, functools.reduce(operator.add, terms), hashed)

@@ -5,7 +5,7 @@ kernel. So a `vmap` over rays adds rows to both kernels, and the weights get one
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -182,39 +182,47 @@ def _why_not_fused(layers: Sequence[Layer], dtype: np.dtype) -> str | None:
 
 @operation("weights", "x", "biases")
 def mlp(
-    weights: Sequence[ArrayLike],
-    x: ArrayLike,
+    weights: Sequence[Annotated[ArrayLike, "_in _out"]],
+    x: Annotated[ArrayLike, "*batch in_features"],
     *,
-    biases: Sequence[ArrayLike | None] | None = None,
+    biases: Sequence[Annotated[ArrayLike, "_out"] | None] | None = None,
     activation: Activation = "relu",
     dtype: DTypeLike | None = None,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """A multilayer perceptron, fully fused as in Müller et al., "Neural Radiance Caching" (2021).
+) -> Annotated[Array, "*batch out_features"]:
+    """Applies a fully fused multilayer perceptron (Müller et al., Neural Radiance Caching, 2021).
 
-    Each layer rounds its input and its weights to `dtype`. Its sums, bias and activation are in at
-    least float32, and so are the sums of the weights' gradients. In half precision, with up to 8
-    layers of up to 128 columns, it is one kernel each way. Anything else runs as XLA's matmuls,
-    and so by default do the few shapes on which those are faster.
+    Each layer rounds its input and its weights to `dtype`. Its sums, bias and activation are
+    computed in at least float32, and so are the sums of the weights' gradients. In half precision,
+    a network of up to 8 layers that are up to 128 wide is one kernel for the forward pass and one
+    for the backward pass. Any other network runs as XLA's matmuls, and so by default do the few
+    shapes for which those are faster.
 
-    It is differentiable to any order, in both modes. Each gradient has its operand's dtype.
+    The op is differentiable to any order, in forward and reverse mode. Each gradient has the dtype
+    of its operand.
 
     Args:
-      weights: a list of `[in, out]` matrices. Under `vmap` over `x` they get one gradient.
-      x: `[..., C]`.
-      biases: a list with an `[out]` or None for each layer.
-      activation: "relu", "softplus", "silu" or "sine". The last layer has none.
-      dtype: of the arithmetic and of the result. By default it is that of the operands, promoted.
+      weights: a list with the matrix of each layer. Under `vmap` over `x` they get one gradient.
+      x: the inputs of the first layer.
+      biases: a list with a vector or None for each layer.
+      activation: "relu", "softplus", "silu" or "sine". It follows every layer but the last.
+      dtype: the dtype of the arithmetic and of the result. By default it is the promoted dtype of
+        the input and the parameters.
       deterministic: has no effect, since the kernels always give the same bits on every run.
-      implementation: "cuda", "jnp", or None for the best that the platform has. "cuda" refuses a
-        network that cannot be fused.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
 
     Returns:
-      `[..., out]`.
+      The outputs of the last layer.
 
-    >>> print(mlp([jnp.array([[1.0, -1.0]]), jnp.ones((2, 1))], [[-3.0], [2.0]]).ravel())
-    [3. 2.]
+    Raises:
+      TypeError: if `weights` is not a non-empty list, or an array or `dtype` is not a float.
+      ValueError: if the layers' shapes do not chain, an option is invalid, or `implementation` is
+        "cuda" for a network that cannot be fused.
+
+    Examples:
+      >>> print(mlp([jnp.array([[1.0, -1.0]]), jnp.ones((2, 1))], [[-3.0], [2.0]]).ravel())
+      [3. 2.]
     """
     op = "mlp"
     checks.implementation(op, implementation)
@@ -237,9 +245,8 @@ def mlp(
     def run(operands: Arrays, fused: bool = True) -> Array:
         options: dict[str, Any] = dict(activation=activation, dtype=arithmetic.name, fused=fused)
         rows = operands["x"].ndim - 1
-        return _forward(_named(operands), row_ndim=rows, implementation=implementation, **options)[
-            "y"
-        ]
+        found = _forward(_named(operands), row_ndim=rows, implementation=implementation, **options)
+        return found["y"]
 
     if implementation is not None or _gradient_pays(_layers(operands)):
         return run(readable)
