@@ -76,14 +76,15 @@ __global__ void keep_last_of_runs(Runs runs, int32_t* distinct) {
   }
 }
 
-// `last` has an entry for each key, and starts as garbage. Each that is used gets one of its rows
-// here, so that a large table need not be cleared.
+// `last` has an entry for each key, and is not initialised. This sets each entry that is used to
+// one of its rows, so that a large table need not be cleared.
 __global__ void claim_keys(Ids ids, volatile int32_t* last) {
   const int key = ids.key(global_thread());
   if (key != kNoKey) last[key] = global_thread();
 }
 
-// The rows go backwards, so that most lose to what a plain read finds and need no atomic.
+// Rows are visited from last to first, so that most find a later row already in their entry and
+// need no atomic.
 __global__ void raise_claims(Ids ids, int32_t* last) {
   const int64_t row = ids.rows - 1 - global_thread();
   const int key = row < 0 ? kNoKey : ids.key(row);

@@ -54,7 +54,8 @@ struct AtomicExtremum {
     }
   }
 
-  // There is no vector atomic for this, but most values lose to what a plain read finds there.
+  // There is no vector atomic for this. But the current extremum is read first, and most values do
+  // not beat it, so they need no atomic.
   template <int V>
   __device__ Vec<A, V> peek(const A* to) const {
     const auto word = __ldcg(reinterpret_cast<const Word<sizeof(A) * V>*>(to));

@@ -94,7 +94,7 @@ JAX_EXT_HANDLER(segment_extremum);
 
 // Each table value goes to the row that `arg` names for it; the other rows get zero.
 template <typename Bits, int V>
-struct Route {
+struct SelectGradient {
   using Value = Vec<Bits, V>;
   const Value* table;
   const Vec<int32_t, V>* arg;
@@ -115,20 +115,23 @@ struct Route {
 };
 
 template <typename Bits>
-void route(Call& call) {
+void select_gradient(Call& call) {
   const Ids ids = read_ids(call);
   const Tensor data = call.output("d_data"), best = call.input("d_best"), arg = call.input("arg");
   const int64_t width = data.size() / ids.rows;
   dispatch_vector<4>(width, {data, best, arg}, [&](auto v) {
     using Value = Vec<Bits, v>;
-    const Route<Bits, v> map{best.as<Value>(), arg.as<Vec<int32_t, v>>(), data.as<Value>(), ids};
+    const SelectGradient<Bits, v> map{best.as<Value>(), arg.as<Vec<int32_t, v>>(), data.as<Value>(),
+                                      ids};
     map_any_rows(call, ids, width / v, map);
   });
 }
 
 void segment_extremum_backward(Call& call) {
   const int64_t bytes = call.input("d_best").item_bytes();
-  bytes == 2 ? route<uint16_t>(call) : bytes == 4 ? route<uint32_t>(call) : route<uint64_t>(call);
+  bytes == 2   ? select_gradient<uint16_t>(call)
+  : bytes == 4 ? select_gradient<uint32_t>(call)
+               : select_gradient<uint64_t>(call);
 }
 JAX_EXT_HANDLER(segment_extremum_backward);
 

@@ -22,7 +22,7 @@ struct Results {
   __device__ A scale(A rows) const { return rows > ddof ? 1 / (rows - ddof) : 0; }
 };
 
-// Welford's update and Chan's merge, on the values less the first one.
+// Welford's update and Chan's merge, on the values minus the first one.
 template <typename T, typename Pieces>
 struct RunMoments {
   using A = Acc<T>;

@@ -9,8 +9,8 @@
 namespace jax_ext::scatter {
 namespace {
 
-// A value's place in the order, above the complement of its row. So the highest rank is that of
-// the first row to hold the extremum. No row has rank 0.
+// A rank is 64 bits: the value as an order-preserving integer, above the complement of its row. So
+// the highest rank is that of the first row to hold the extremum. No row has rank 0.
 using Rank = unsigned long long;
 
 struct RankOf {
@@ -29,7 +29,7 @@ struct RankOf {
   }
 };
 
-// Most ranks lose to what a plain read finds, and need no atomic.
+// The current rank is read first. Most ranks are lower than it, and need no atomic.
 struct HighestRank {
   using Value = Rank;
   Rank identity = 0;
@@ -77,8 +77,9 @@ uint32_t worst_bits(DType dtype, bool smallest) {
   return smallest ? infinity : infinity | (dtype == DType::kF32 ? 1u << 31 : 1u << 15);
 }
 
-// Plain exponentials need no pass to find the peaks, and are right as long as each segment's total
-// is in this range. A finite value adds at least FLT_MIN, so underflow does not look like no rows.
+// Unshifted exponentials need no pass to find the maxima, and are accurate as long as each
+// segment's total is in this range. A finite value adds at least FLT_MIN, so that underflow is not
+// mistaken for an empty segment.
 constexpr float kLeastTotal = 1e-20f, kMostTotal = 1e30f;
 
 struct Exponential {

@@ -1,4 +1,7 @@
 // Sums of exponentials, from which Python makes logsumexp and softmax.
+//
+// A segment's peak is the shift that keeps its exponentials in range, and its total is the sum of
+// exp(value - peak).
 #include <limits>
 
 #include "scatter/narrow.h"
@@ -10,8 +13,8 @@ namespace {
 template <typename A>
 constexpr A kLargest = std::numeric_limits<A>::max();
 
-// In one pass, each segment's peak and its total of exp(value - peak). The peak is kept finite, so
-// that no difference is inf - inf.
+// The online softmax: each segment's peak and total in one pass. The peak is kept finite, to avoid
+// inf - inf.
 template <typename T, int V>
 struct RunExponentials : RowReader<T, V> {
   using A = Acc<T>;

@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kTableThreads) visit_results(Gate gate, int64_
 // Calls `fn(i)` on the device for each i below `count`.
 template <typename Fn>
 void for_each_result(const Call& call, int64_t count, const Fn& fn, Gate gate = {}) {
-  // Behind a gate, few blocks: they most likely have nothing to do.
+  // A gated kernel is a fallback that usually exits at once, so it gets few blocks.
   const int64_t most = gate.flag ? 4 * multiprocessors() : INT_MAX;
   const Grid grid{blocks_for(std::min(ceil_div(count, 2 * kTableThreads), most), 1), kTableThreads};
   launch(visit_results<Fn>, grid, call.stream, gate, count, fn);

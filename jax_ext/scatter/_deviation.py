@@ -1,7 +1,7 @@
 """The standard deviation of each segment."""
 
 import functools
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ from jax_ext.scatter import _indexing, _strategy
 from jax_ext.scatter._indexing import Indexing, Indices
 from jax_ext.scatter._sum import read_rows, sum_rows
 
-# If correcting for the mean's rounding leaves less than this share of a sum of squares, then what
-# is left is rounding too, and the values are equal.
+# The corrected two-pass algorithm subtracts the effect of the mean's rounding from the sum of
+# squares. If less than this fraction remains, the remainder is rounding too: the values are equal.
 _NOISE = 2.0**-10
 _RESULTS = ("variance", "mean", "count")
 
@@ -36,10 +36,11 @@ def _reference(data: Array, ids: Array, size: int, ddof: int, **_: Any) -> Array
     sums = segments.total(values, ids, size)
     count = segments.total(jnp.ones_like(ids), ids, size).astype(sums.dtype)
     count = jnp.broadcast_to(segments.against(count, sums), sums.shape)
-    # The barrier keeps XLA from rounding it one way for the gaps, and another for the result.
+    # The barrier makes XLA round this mean once, for both the deviations and the result.
     rough = jax.lax.optimization_barrier(sums / jnp.maximum(count, 1))
-    gaps = values - segments.read_rows(rough, ids)
-    drift, squares = segments.total(gaps, ids, size), segments.total(gaps * gaps, ids, size)
+    deviations = values - segments.read_rows(rough, ids)
+    drift = segments.total(deviations, ids, size)
+    squares = segments.total(deviations * deviations, ids, size)
     shift = drift / jnp.maximum(count, 1)
     corrected = squares - drift * shift
     corrected = jnp.where(corrected < _NOISE * squares, 0, corrected)
@@ -67,16 +68,17 @@ def _moments(data: Array, index: Indexing, ddof: int) -> tuple[Array, ...]:
 def _moments_jvp(ddof: int, primals: tuple[Array, Indexing], tangents: Any) -> Any:
     data, index = primals
     _, mean, count = found = _moments(data, index, ddof)
-    gaps, change = index.wide(data) - read_rows(mean, index, fused=True), index.wide(tangents[0])
-    d_variance = _per_degree(2 * sum_rows(gaps * change, index, fused=True), count, ddof)
+    deviations = index.wide(data) - read_rows(mean, index, fused=True)
+    change = index.wide(tangents[0])
+    d_variance = _per_degree(2 * sum_rows(deviations * change, index, fused=True), count, ddof)
     d_mean = _per_degree(sum_rows(change, index, fused=True), count, 0)
     return found, (d_variance, d_mean, jnp.zeros_like(count))
 
 
 @_indexing.segment_operation
 def segment_std(
-    data: ArrayLike,
-    segment_ids: Indices,
+    data: Annotated[ArrayLike, "rows *features"],
+    segment_ids: Annotated[Indices, "rows"],
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -85,33 +87,37 @@ def segment_std(
     axis: int = 0,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The standard deviation of each segment.
+) -> Annotated[Array, "num_segments *features"]:
+    """Computes the standard deviation of each segment.
 
-    The squares about the mean are summed in at least float32, and a large mean costs no digits.
+    The squared deviations from the mean are summed in at least float32, so a large mean costs no
+    precision.
 
     Args:
-      data: floats, `[N, ...]` for the default axis.
-      segment_ids: `[N]`, or a `Plan`. Ids with several axes match those of `data` from `axis` on.
-        A row whose id is negative or too large is dropped.
-      num_segments: static. It defaults to the plan's, or outside `jit` to the largest id plus one.
-      indices_are_sorted: a hint. A false one costs time, never correctness.
-      unique_indices: a hint that no strategy needs, accepted as in `jax.ops`.
-      ddof: static. The squares are divided by the number of rows less this, as in `jnp.std`.
-      axis: the axis of `data` that the ids index.
+      data: floats.
+      segment_ids: the segment of each row, or a `Plan`. A row whose id is negative or too large is
+        dropped. Ids with several axes match the axes of `data` from `axis` on.
+      num_segments: the number of segments; static. It defaults to that of a plan or, where the ids
+        are not traced, to the largest id plus one.
+      indices_are_sorted: a hint that the ids ascend. A false hint costs time, never correctness.
+      unique_indices: accepted as in `jax.ops`, and ignored.
+      ddof: the sum of squares is divided by the number of rows minus this, as in `jnp.std`; static.
+      axis: the axis of `data` that the ids index; static.
       deterministic: makes the kernels give the same bits on every run, for gradients too.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
 
     Returns:
-      `[num_segments, ...]`, in the dtype of `data`. A segment of equal values, or of at most
+      The standard deviations, in the dtype of `data`. A segment of equal values, or of at most
       `ddof` rows, gives 0 with gradient 0.
 
     Raises:
       TypeError: if a dtype is wrong, or `num_segments` is missing where the ids are traced.
-      ValueError: if the ids do not match `data`, or an option is out of range.
+      ValueError: if the ids do not match `data`, a plan was made for other sizes, or an option is
+        invalid.
 
-    >>> segment_std([1.0, 2.0, 4.0], [2, 0, 2], 3)
-    Array([0. , 0. , 1.5], dtype=float32)
+    Examples:
+      >>> segment_std([1.0, 2.0, 4.0], [2, 0, 2], 3)
+      Array([0. , 0. , 1.5], dtype=float32)
     """
     op = "segment_std"
     (x,) = checks.floats(op, data=data)

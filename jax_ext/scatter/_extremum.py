@@ -1,7 +1,7 @@
 """The largest and smallest value of each segment, and where they are."""
 
 import functools
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -88,8 +88,8 @@ def _find(result: str, data: Array, index: Indexing, *, smallest: bool) -> Array
 
 @_indexing.segment_operation
 def segment_max(
-    data: ArrayLike,
-    segment_ids: Indices,
+    data: Annotated[ArrayLike, "rows *features"],
+    segment_ids: Annotated[Indices, "rows"],
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -97,14 +97,36 @@ def segment_max(
     axis: int = 0,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The largest value of each segment, exactly. See `segment_sum` for the arguments.
+) -> Annotated[Array, "num_segments *features"]:
+    """Finds the maximum of each segment.
 
-    An empty segment gives -inf, the least integer, or False. NaN wins. The gradient goes to the
-    first of the elements that tie. Every run gives the same bits, whatever `deterministic` says.
+    The result is exact, and a NaN in a segment makes it NaN. Of elements that tie, the first gets
+    the whole gradient.
 
-    >>> segment_max([1.0, 2.0, 4.0], [2, 0, 2], 3)
-    Array([  2., -inf,   4.], dtype=float32)
+    Args:
+      data: floats, integers or booleans.
+      segment_ids: the segment of each row, or a `Plan`. A row whose id is negative or too large is
+        dropped. Ids with several axes match the axes of `data` from `axis` on.
+      num_segments: the number of segments; static. It defaults to that of a plan or, where the ids
+        are not traced, to the largest id plus one.
+      indices_are_sorted: a hint that the ids ascend. A false hint costs time, never correctness.
+      unique_indices: accepted as in `jax.ops`, and ignored.
+      axis: the axis of `data` that the ids index; static.
+      deterministic: accepted for uniformity. Every run gives the same bits either way.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
+
+    Returns:
+      The maxima, in the dtype of `data`. An empty segment gives -inf, the dtype's least integer, or
+      False.
+
+    Raises:
+      TypeError: if a dtype is wrong, or `num_segments` is missing where the ids are traced.
+      ValueError: if the ids do not match `data`, a plan was made for other sizes, or an option is
+        invalid.
+
+    Examples:
+      >>> segment_max([1.0, 2.0, 4.0], [2, 0, 2], 3)
+      Array([  2., -inf,   4.], dtype=float32)
     """
     op = "segment_max"
     x = _indexing.numbers(op, "data", data, booleans=True)
@@ -116,8 +138,8 @@ def segment_max(
 
 @_indexing.segment_operation
 def segment_min(
-    data: ArrayLike,
-    segment_ids: Indices,
+    data: Annotated[ArrayLike, "rows *features"],
+    segment_ids: Annotated[Indices, "rows"],
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -125,13 +147,36 @@ def segment_min(
     axis: int = 0,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The smallest value of each segment; inf, the greatest integer or True if empty.
+) -> Annotated[Array, "num_segments *features"]:
+    """Finds the minimum of each segment.
 
-    The rest is as for `segment_max`.
+    The result is exact, and a NaN in a segment makes it NaN. Of elements that tie, the first gets
+    the whole gradient.
 
-    >>> segment_min([1.0, 2.0, 4.0], [2, 0, 2], 3)
-    Array([ 2., inf,  1.], dtype=float32)
+    Args:
+      data: floats, integers or booleans.
+      segment_ids: the segment of each row, or a `Plan`. A row whose id is negative or too large is
+        dropped. Ids with several axes match the axes of `data` from `axis` on.
+      num_segments: the number of segments; static. It defaults to that of a plan or, where the ids
+        are not traced, to the largest id plus one.
+      indices_are_sorted: a hint that the ids ascend. A false hint costs time, never correctness.
+      unique_indices: accepted as in `jax.ops`, and ignored.
+      axis: the axis of `data` that the ids index; static.
+      deterministic: accepted for uniformity. Every run gives the same bits either way.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
+
+    Returns:
+      The minima, in the dtype of `data`. An empty segment gives inf, the dtype's greatest integer,
+      or True.
+
+    Raises:
+      TypeError: if a dtype is wrong, or `num_segments` is missing where the ids are traced.
+      ValueError: if the ids do not match `data`, a plan was made for other sizes, or an option is
+        invalid.
+
+    Examples:
+      >>> segment_min([1.0, 2.0, 4.0], [2, 0, 2], 3)
+      Array([ 2., inf,  1.], dtype=float32)
     """
     op = "segment_min"
     x = _indexing.numbers(op, "data", data, booleans=True)
@@ -143,8 +188,8 @@ def segment_min(
 
 @_indexing.segment_operation
 def segment_argmax(
-    data: ArrayLike,
-    segment_ids: Indices,
+    data: Annotated[ArrayLike, "rows *features"],
+    segment_ids: Annotated[Indices, "rows"],
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -152,13 +197,35 @@ def segment_argmax(
     axis: int = 0,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """Where along `axis` each segment's maximum first is, as int32; -1 if empty. See `segment_max`.
+) -> Annotated[Array, "num_segments *features"]:
+    """Finds the position of the maximum of each segment.
 
-    For ids with several axes, it is the flat position among them.
+    Of elements that tie, the first is chosen. NaN counts as the maximum.
 
-    >>> segment_argmax([4.0, 2.0, 4.0], [2, 0, 2], 3)
-    Array([ 1, -1,  0], dtype=int32)
+    Args:
+      data: floats, integers or booleans.
+      segment_ids: the segment of each row, or a `Plan`. A row whose id is negative or too large is
+        dropped. Ids with several axes match the axes of `data` from `axis` on.
+      num_segments: the number of segments; static. It defaults to that of a plan or, where the ids
+        are not traced, to the largest id plus one.
+      indices_are_sorted: a hint that the ids ascend. A false hint costs time, never correctness.
+      unique_indices: accepted as in `jax.ops`, and ignored.
+      axis: the axis of `data` that the ids index; static.
+      deterministic: accepted for uniformity. Every run gives the same bits either way.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
+
+    Returns:
+      The positions along `axis`, as int32. An empty segment gives -1. For ids with several axes, a
+      position is a flat index into them.
+
+    Raises:
+      TypeError: if a dtype is wrong, or `num_segments` is missing where the ids are traced.
+      ValueError: if the ids do not match `data`, a plan was made for other sizes, or an option is
+        invalid.
+
+    Examples:
+      >>> segment_argmax([4.0, 2.0, 4.0], [2, 0, 2], 3)
+      Array([ 1, -1,  0], dtype=int32)
     """
     op = "segment_argmax"
     x = _indexing.numbers(op, "data", data, booleans=True)
@@ -170,8 +237,8 @@ def segment_argmax(
 
 @_indexing.segment_operation
 def segment_argmin(
-    data: ArrayLike,
-    segment_ids: Indices,
+    data: Annotated[ArrayLike, "rows *features"],
+    segment_ids: Annotated[Indices, "rows"],
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -179,11 +246,35 @@ def segment_argmin(
     axis: int = 0,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """Where along `axis` each segment's minimum first is; -1 if empty. See `segment_argmax`.
+) -> Annotated[Array, "num_segments *features"]:
+    """Finds the position of the minimum of each segment.
 
-    >>> segment_argmin([4.0, 2.0, 3.0], [2, 0, 2], 3)
-    Array([ 1, -1,  2], dtype=int32)
+    Of elements that tie, the first is chosen. NaN counts as the minimum.
+
+    Args:
+      data: floats, integers or booleans.
+      segment_ids: the segment of each row, or a `Plan`. A row whose id is negative or too large is
+        dropped. Ids with several axes match the axes of `data` from `axis` on.
+      num_segments: the number of segments; static. It defaults to that of a plan or, where the ids
+        are not traced, to the largest id plus one.
+      indices_are_sorted: a hint that the ids ascend. A false hint costs time, never correctness.
+      unique_indices: accepted as in `jax.ops`, and ignored.
+      axis: the axis of `data` that the ids index; static.
+      deterministic: accepted for uniformity. Every run gives the same bits either way.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
+
+    Returns:
+      The positions along `axis`, as int32. An empty segment gives -1. For ids with several axes, a
+      position is a flat index into them.
+
+    Raises:
+      TypeError: if a dtype is wrong, or `num_segments` is missing where the ids are traced.
+      ValueError: if the ids do not match `data`, a plan was made for other sizes, or an option is
+        invalid.
+
+    Examples:
+      >>> segment_argmin([4.0, 2.0, 3.0], [2, 0, 2], 3)
+      Array([ 1, -1,  2], dtype=int32)
     """
     op = "segment_argmin"
     x = _indexing.numbers(op, "data", data, booleans=True)

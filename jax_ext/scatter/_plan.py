@@ -1,7 +1,7 @@
 """A sort by segment that is done once and used many times."""
 
 import dataclasses
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -18,19 +18,22 @@ from jax_ext._core.operation import operation
 @container
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Segment ids with their sort. It goes wherever ids or indices go. Make one with `plan`.
+    """Segment ids together with their sort, to pass in place of ids or indices.
+
+    Make one with `plan`. It is a pytree, so it passes through `jit`, `vmap` and `scan`, but it
+    cannot be sliced.
 
     Attributes:
       ids: the ids, as int32.
-      sorted_ids: the same in ascending order, with `num_segments` for each that is dropped.
+      sorted_ids: the ids in ascending order, with `num_segments` in place of each that is dropped.
       order: the flat position in `ids` of each sorted id. Equal ids keep their order.
-      num_segments: static.
-      num_rows: static; how many ids were sorted.
+      num_segments: the number of segments; static.
+      num_rows: the number of ids that were sorted; static.
     """
 
-    ids: Array
-    sorted_ids: Array
-    order: Array
+    ids: Annotated[Array, "*rows"]
+    sorted_ids: Annotated[Array, "*rows"]
+    order: Annotated[Array, "*rows"]
     num_segments: int = dataclasses.field(metadata=STATIC)
     num_rows: int = dataclasses.field(metadata=STATIC)
 
@@ -55,13 +58,30 @@ _sort = Kernel(
 
 @operation("segment_ids")
 def plan(
-    segment_ids: ArrayLike | Plan, num_segments: int, *, implementation: Implementation = None
+    segment_ids: Annotated[ArrayLike, "*rows"] | Plan,
+    num_segments: int,
+    *,
+    implementation: Implementation = None,
 ) -> Plan:
-    """Sort ids of any shape once, for ops that use them again and again, as on a fixed graph.
+    """Sorts ids once, for ops that use them many times, as on a fixed graph.
 
-    >>> edges = plan([2, 0, 2, -1], 3)
-    >>> edges.order
-    Array([1, 0, 2, 3], dtype=int32)
+    Args:
+      segment_ids: integers of any shape. A `Plan` is checked and returned as it is.
+      num_segments: the number of segments, or the length of the axis that `gather` or a spread will
+        index; static.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
+
+    Returns:
+      The plan.
+
+    Raises:
+      TypeError: if the ids are not integers, or `num_segments` is not a static integer.
+      ValueError: if `num_segments` is out of range, or a given plan was made for other sizes.
+
+    Examples:
+      >>> edges = plan([2, 0, 2, -1], 3)
+      >>> edges.order
+      Array([1, 0, 2, 3], dtype=int32)
     """
     checks.implementation("plan", implementation)
     size = checks.static_int("plan", "num_segments", num_segments)

@@ -1,6 +1,6 @@
 """The product of each segment, with a derivative that is right at zeros too."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -93,8 +93,8 @@ def _product_jvp(primals: tuple[Array, Indexing], tangents: Any) -> tuple[Array,
 
 @_indexing.segment_operation
 def segment_prod(
-    data: ArrayLike,
-    segment_ids: Indices,
+    data: Annotated[ArrayLike, "rows *features"],
+    segment_ids: Annotated[Indices, "rows"],
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -102,33 +102,36 @@ def segment_prod(
     axis: int = 0,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The product of each segment.
+) -> Annotated[Array, "num_segments *features"]:
+    """Multiplies the rows of each segment.
 
     Floats are multiplied in at least float32 and rounded once. Integers wrap around. First and
-    second derivatives are right at zeros too, as long as the product of the segment's other values
-    neither overflows nor underflows.
+    second derivatives are correct at zeros too, as long as the product of the segment's other
+    values neither overflows nor underflows.
 
     Args:
-      data: floats or integers, `[N, ...]` for the default axis.
-      segment_ids: `[N]`, or a `Plan`. Ids with several axes match those of `data` from `axis` on.
-        A row whose id is negative or too large is dropped.
-      num_segments: static. It defaults to the plan's, or outside `jit` to the largest id plus one.
-      indices_are_sorted: a hint. A false one costs time, never correctness.
-      unique_indices: a hint that no strategy needs, accepted as in `jax.ops`.
-      axis: the axis of `data` that the ids index.
+      data: floats or integers.
+      segment_ids: the segment of each row, or a `Plan`. A row whose id is negative or too large is
+        dropped. Ids with several axes match the axes of `data` from `axis` on.
+      num_segments: the number of segments; static. It defaults to that of a plan or, where the ids
+        are not traced, to the largest id plus one.
+      indices_are_sorted: a hint that the ids ascend. A false hint costs time, never correctness.
+      unique_indices: accepted as in `jax.ops`, and ignored.
+      axis: the axis of `data` that the ids index; static.
       deterministic: makes the kernels give the same bits on every run, for gradients too.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
 
     Returns:
-      `[num_segments, ...]`, in the dtype of `data`. An empty segment gives 1.
+      The products, in the dtype of `data`. An empty segment gives 1.
 
     Raises:
       TypeError: if a dtype is wrong, or `num_segments` is missing where the ids are traced.
-      ValueError: if the ids do not match `data`, or an option is out of range.
+      ValueError: if the ids do not match `data`, a plan was made for other sizes, or an option is
+        invalid.
 
-    >>> segment_prod([3.0, 2.0, 4.0], [2, 0, 2], 3)
-    Array([ 2.,  1., 12.], dtype=float32)
+    Examples:
+      >>> segment_prod([3.0, 2.0, 4.0], [2, 0, 2], 3)
+      Array([ 2.,  1., 12.], dtype=float32)
     """
     op = "segment_prod"
     x = _indexing.numbers(op, "data", data)

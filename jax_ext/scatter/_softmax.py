@@ -1,6 +1,10 @@
-"""Logsumexp, softmax and log-softmax, all from each segment's peak and sum of exponentials."""
+"""Logsumexp, softmax and log-softmax, all from each segment's peak and total.
 
-from typing import Any
+The peak is the shift that keeps the exponentials in range: the segment's maximum, or a number near
+it. The total is the segment's sum of `exp(value - peak)`.
+"""
+
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +37,7 @@ def _below_peak(data: Array, ids: Array, peak: Array) -> Array:
 
 def _reference(data: Array, ids: Array, size: int, **_: Any) -> Arrays:
     constant = jax.lax.stop_gradient(segments.for_sums(data))
-    largest = jnp.finfo(constant.dtype).max  # a finite peak makes no difference inf - inf
+    largest = jnp.finfo(constant.dtype).max  # keeping the peak finite avoids inf - inf
     peak = segments.extremum(constant, ids, size, smallest=False).clip(-largest, largest)
     return dict(peak=peak, total=segments.total(_below_peak(data, ids, peak), ids, size))
 
@@ -81,7 +85,7 @@ def _total_jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arra
 
 
 def _peak_and_total(data: Array, index: Indexing) -> tuple[Array, Array, Array]:
-    """Also which totals were 0. They come back as 1, which is safe to divide by."""
+    """The peaks, the totals with 1 in place of 0 for safe division, and which totals were 0."""
     found = index.call(_exponentials, dict(data=data))
     empty = found["total"] == 0
     return jax.lax.stop_gradient(found["peak"]), jnp.where(empty, 1, found["total"]), empty
@@ -124,8 +128,8 @@ def _log_softmax_jvp(primals: tuple[Array, Indexing], tangents: Any) -> tuple[Ar
 
 @_indexing.segment_operation
 def segment_logsumexp(
-    data: ArrayLike,
-    segment_ids: Indices,
+    data: Annotated[ArrayLike, "rows *features"],
+    segment_ids: Annotated[Indices, "rows"],
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -133,14 +137,35 @@ def segment_logsumexp(
     axis: int = 0,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """log(sum(exp(data))) of each segment, without overflow. See `segment_sum` for the arguments.
+) -> Annotated[Array, "num_segments *features"]:
+    """Computes `log(sum(exp(data)))` over each segment, without overflow.
 
-    It is computed in at least float32. A segment that is empty or all -inf gives -inf, with
-    gradient 0.
+    The op computes in at least float32.
 
-    >>> segment_logsumexp([1000.0, 0.0, 1000.0], [2, 0, 2], 3)
-    Array([   0.    ,      -inf, 1000.6932], dtype=float32)
+    Args:
+      data: floats.
+      segment_ids: the segment of each row, or a `Plan`. A row whose id is negative or too large is
+        dropped. Ids with several axes match the axes of `data` from `axis` on.
+      num_segments: the number of segments; static. It defaults to that of a plan or, where the ids
+        are not traced, to the largest id plus one.
+      indices_are_sorted: a hint that the ids ascend. A false hint costs time, never correctness.
+      unique_indices: accepted as in `jax.ops`, and ignored.
+      axis: the axis of `data` that the ids index; static.
+      deterministic: makes the kernels give the same bits on every run, for gradients too.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
+
+    Returns:
+      The results, in the dtype of `data`. A segment that is empty or all -inf gives -inf, with
+      gradient 0.
+
+    Raises:
+      TypeError: if a dtype is wrong, or `num_segments` is missing where the ids are traced.
+      ValueError: if the ids do not match `data`, a plan was made for other sizes, or an option is
+        invalid.
+
+    Examples:
+      >>> segment_logsumexp([1000.0, 0.0, 1000.0], [2, 0, 2], 3)
+      Array([   0.    ,      -inf, 1000.6932], dtype=float32)
     """
     op = "segment_logsumexp"
     (x,) = checks.floats(op, data=data)
@@ -153,8 +178,8 @@ def segment_logsumexp(
 
 @_indexing.segment_operation
 def segment_softmax(
-    data: ArrayLike,
-    segment_ids: Indices,
+    data: Annotated[ArrayLike, "rows *features"],
+    segment_ids: Annotated[Indices, "rows"],
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -162,13 +187,34 @@ def segment_softmax(
     axis: int = 0,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The softmax within each segment, in the shape of `data`. See `segment_sum` for the arguments.
+) -> Annotated[Array, "rows *features"]:
+    """Computes the softmax within each segment, as in attention over the edges of a graph.
 
-    It is computed in at least float32. A dropped row gives 0, and so does a segment of all -inf.
+    The op computes in at least float32.
 
-    >>> segment_softmax([1.0, 7.0, 1.0, 3.0], [2, 0, 2, -1], 3)
-    Array([0.5, 1. , 0.5, 0. ], dtype=float32)
+    Args:
+      data: floats.
+      segment_ids: the segment of each row, or a `Plan`. A row whose id is negative or too large is
+        dropped. Ids with several axes match the axes of `data` from `axis` on.
+      num_segments: the number of segments; static. It defaults to that of a plan or, where the ids
+        are not traced, to the largest id plus one.
+      indices_are_sorted: a hint that the ids ascend. A false hint costs time, never correctness.
+      unique_indices: accepted as in `jax.ops`, and ignored.
+      axis: the axis of `data` that the ids index; static.
+      deterministic: makes the kernels give the same bits on every run, for gradients too.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
+
+    Returns:
+      The weights, in the dtype of `data`. A dropped row gives 0, and so does a segment of all -inf.
+
+    Raises:
+      TypeError: if a dtype is wrong, or `num_segments` is missing where the ids are traced.
+      ValueError: if the ids do not match `data`, a plan was made for other sizes, or an option is
+        invalid.
+
+    Examples:
+      >>> segment_softmax([1.0, 7.0, 1.0, 3.0], [2, 0, 2, -1], 3)
+      Array([0.5, 1. , 0.5, 0. ], dtype=float32)
     """
     op = "segment_softmax"
     (x,) = checks.floats(op, data=data)
@@ -180,8 +226,8 @@ def segment_softmax(
 
 @_indexing.segment_operation
 def segment_log_softmax(
-    data: ArrayLike,
-    segment_ids: Indices,
+    data: Annotated[ArrayLike, "rows *features"],
+    segment_ids: Annotated[Indices, "rows"],
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -189,29 +235,35 @@ def segment_log_softmax(
     axis: int = 0,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The logarithm of `segment_softmax`, without underflow. It is computed in at least float32.
+) -> Annotated[Array, "rows *features"]:
+    """Computes the logarithm of the softmax within each segment, without underflow.
+
+    The op computes in at least float32.
 
     Args:
-      data: floats, `[N, ...]` for the default axis.
-      segment_ids: `[N]`, or a `Plan`. Ids with several axes match those of `data` from `axis` on.
-        A row whose id is negative or too large is dropped.
-      num_segments: static. It defaults to the plan's, or outside `jit` to the largest id plus one.
-      indices_are_sorted: a hint. A false one costs time, never correctness.
-      unique_indices: a hint that no strategy needs, accepted as in `jax.ops`.
-      axis: the axis of `data` that the ids index.
+      data: floats.
+      segment_ids: the segment of each row, or a `Plan`. A row whose id is negative or too large is
+        dropped. Ids with several axes match the axes of `data` from `axis` on.
+      num_segments: the number of segments; static. It defaults to that of a plan or, where the ids
+        are not traced, to the largest id plus one.
+      indices_are_sorted: a hint that the ids ascend. A false hint costs time, never correctness.
+      unique_indices: accepted as in `jax.ops`, and ignored.
+      axis: the axis of `data` that the ids index; static.
       deterministic: makes the kernels give the same bits on every run, for gradients too.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
 
     Returns:
-      An array like `data`. A dropped row gives 0, and a segment of all -inf gives -inf.
+      The logarithms, in the dtype of `data`. A dropped row gives 0, and a segment of all -inf gives
+      -inf.
 
     Raises:
       TypeError: if a dtype is wrong, or `num_segments` is missing where the ids are traced.
-      ValueError: if the ids do not match `data`, or an option is out of range.
+      ValueError: if the ids do not match `data`, a plan was made for other sizes, or an option is
+        invalid.
 
-    >>> segment_log_softmax([0.0, 7.0, 1000.0, 3.0], [2, 0, 2, -1], 3)
-    Array([-1000.,     0.,     0.,     0.], dtype=float32)
+    Examples:
+      >>> segment_log_softmax([0.0, 7.0, 1000.0, 3.0], [2, 0, 2, -1], 3)
+      Array([-1000.,     0.,     0.,     0.], dtype=float32)
     """
     op = "segment_log_softmax"
     (x,) = checks.floats(op, data=data)

@@ -1,6 +1,6 @@
 """Writing or adding rows into an array, in place where XLA can donate it."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -172,38 +172,51 @@ def _prepare(
 
 @operation("source", "collection", "source_indices", "collection_indices")
 def spread(
-    source: ArrayLike,
-    collection: ArrayLike,
-    source_indices: Indices,
-    collection_indices: Indices | None = None,
+    source: Annotated[ArrayLike, "size *features"],
+    collection: Annotated[ArrayLike, "slices *features"],
+    source_indices: Annotated[Indices, "runs"],
+    collection_indices: Annotated[Indices, "runs"] | None = None,
     *,
     axis: int = 0,
     run_length: int = 1,
     unique_indices: bool = False,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """`source` with slices of `collection` written into it, exactly.
+) -> Annotated[Array, "size *features"]:
+    """Writes slices of `collection` into `source`.
 
-    Along `axis`, and for each `k < run_length`:
-    `source[source_indices[i] + k] = collection[collection_indices[i] + k]`.
-    Where several land on one place the last `i` wins, and only it gets a gradient. A pair with an
-    index out of range is dropped, and a run is cut at the end of either array.
+    Along `axis`, and for each `k < run_length`,
+    `source[source_indices[i] + k] = collection[collection_indices[i] + k]`. Where several slices
+    land on one place, the last `i` wins, and only it gets a gradient.
+
+    A run is dropped if either of its starts is out of range, and is cut where either array ends.
 
     Args:
-      source: is updated in place when XLA can donate it.
-      collection: matches `source` off `axis`. The two dtypes promote as in jnp.
-      source_indices: of any shape, or a `Plan`.
-      collection_indices: of the same shape; `i * run_length` by default.
-      axis: of both arrays.
-      run_length: static.
-      unique_indices: a promise that no two slices land on one place, which spares the search for
-        those that do. If it is false, such a place gets any mixture of them, as in jnp.
+      source: the array to update, of floats, integers or booleans. It is updated in place when XLA
+        can donate it and its dtype stays the same.
+      collection: the slices, which match `source` on every axis but `axis`. Without
+        `collection_indices`, it may also have the shape of `gather(source, source_indices)`.
+      source_indices: where each run starts in `source`, as integers of any shape or a `Plan`.
+      collection_indices: where each run starts in `collection`, in the same shape. The default is
+        `i * run_length`.
+      axis: the axis of both arrays to index; static.
+      run_length: the number of consecutive slices for each index; static.
+      unique_indices: a promise that no two slices land on one place, which saves the search for
+        duplicates. If the promise is false, such a place gets any mixture of its slices, as in jnp.
       deterministic: makes the kernels give the same bits on every run, for gradients too.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
 
-    >>> spread([0, 0, 0, 0], [7, 8, 9], [3, 1, 3])
-    Array([0, 8, 0, 9], dtype=int32)
+    Returns:
+      The updated array, in the promoted dtype of `source` and `collection`.
+
+    Raises:
+      TypeError: if a dtype is wrong, or a static argument is traced.
+      ValueError: if the shapes do not match, `collection` is too short for the default indices, or
+        an option is invalid.
+
+    Examples:
+      >>> spread([0, 0, 0, 0], [7, 8, 9], [3, 1, 3])
+      Array([0, 8, 0, 9], dtype=int32)
     """
     arrays = source, collection, source_indices, collection_indices
     table, rows, targets, real = _prepare(
@@ -220,22 +233,48 @@ def spread(
 
 @operation("source", "collection", "source_indices", "collection_indices")
 def spread_add(
-    source: ArrayLike,
-    collection: ArrayLike,
-    source_indices: Indices,
-    collection_indices: Indices | None = None,
+    source: Annotated[ArrayLike, "size *features"],
+    collection: Annotated[ArrayLike, "slices *features"],
+    source_indices: Annotated[Indices, "runs"],
+    collection_indices: Annotated[Indices, "runs"] | None = None,
     *,
     axis: int = 0,
     run_length: int = 1,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """`source` with slices of `collection` added to it. The arguments are those of `spread`.
+) -> Annotated[Array, "size *features"]:
+    """Adds slices of `collection` to `source`.
 
-    Slices that land on one place all count. Floats accumulate in at least float32.
+    Along `axis`, and for each `k < run_length`,
+    `source[source_indices[i] + k] += collection[collection_indices[i] + k]`. Slices that land on
+    one place are all added, and floats accumulate in at least float32.
 
-    >>> spread_add([1, 1, 1, 1], [7, 8, 9], [3, 1, 3])
-    Array([ 1,  9,  1, 17], dtype=int32)
+    A run is dropped if either of its starts is out of range, and is cut where either array ends.
+
+    Args:
+      source: the array to update, of floats or integers. It is updated in place when XLA can donate
+        it and its dtype stays the same.
+      collection: the slices, which match `source` on every axis but `axis`. Without
+        `collection_indices`, it may also have the shape of `gather(source, source_indices)`.
+      source_indices: where each run starts in `source`, as integers of any shape or a `Plan`.
+      collection_indices: where each run starts in `collection`, in the same shape. The default is
+        `i * run_length`.
+      axis: the axis of both arrays to index; static.
+      run_length: the number of consecutive slices for each index; static.
+      deterministic: makes the kernels give the same bits on every run, for gradients too.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
+
+    Returns:
+      The updated array, in the promoted dtype of `source` and `collection`.
+
+    Raises:
+      TypeError: if a dtype is wrong, or a static argument is traced.
+      ValueError: if the shapes do not match, `collection` is too short for the default indices, or
+        an option is invalid.
+
+    Examples:
+      >>> spread_add([1, 1, 1, 1], [7, 8, 9], [3, 1, 3])
+      Array([ 1,  9,  1, 17], dtype=int32)
     """
     arrays = source, collection, source_indices, collection_indices
     table, rows, targets, _ = _prepare(

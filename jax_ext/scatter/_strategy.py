@@ -1,4 +1,7 @@
-"""How a reduction runs on the GPU.
+"""Chooses how a reduction runs on the GPU, from the shapes alone.
+
+The table is the result, with one row for each segment. An id is hot if many rows have it.
+The strategies are:
 
 "atomics"    rows stay where they are; hot table rows are combined in shared memory
 "sort"       row numbers are sorted by id, and each run is reduced in registers
@@ -21,12 +24,12 @@ _NARROW = 32  # up to this width, a row's atomics cost less than sorting it
 _NARROW_WITH_PLAN = 16  # and up to this one, less than reading it out of order
 _FEW_VALUES = 2**24  # the atomics for this many take as long as starting a sort
 _CACHED_TABLE = 2**21  # values that stay in the L2 cache, where atomic sums cost a third as much
-_MANY_PER_SEGMENT = 100  # rows, of which few then beat the extremum so far and need an atomic
-_FEW_ROWS = 2**12  # even if all share one id, their atomics take about as long as a launch
+_MANY_PER_SEGMENT = 100  # with this many rows, few beat the running extremum and need an atomic
+_FEW_ROWS = 2**12  # atomics on this many rows take about as long as a launch, even with one id
 _VECTOR = 4  # values in one atomic
 _NARROW_TERMS = 8  # the width up to which atomics on one value at a time cost less than a sort
-_FEW_TERMS = 2**21  # and this many take as long as starting one
-_SMALL_TABLE = 2**18  # results, whose accumulators take no time to set up and read
+_FEW_TERMS = 2**21  # such atomics on this many values take as long as starting a sort
+_SMALL_TABLE = 2**18  # accumulators for this many results are quick to initialise and read
 _FEW_EXPONENTIALS = 2**18  # a pass over this many costs less than the launches that would spare it
 _CLAIMS_PER_ROW = 2**10  # entries of scratch memory that each id may cost, in place of a sort
 
@@ -36,7 +39,7 @@ def width(data: Any, ids: Any) -> int:
 
 
 def worthwhile(batch: int, data: Any, ids: Any, deterministic: bool = False, **_: Any) -> bool:
-    """A few rows cost only their launch, and XLA launches its own scatter sooner than a handler."""
+    """For few rows only the launch costs time, and XLA's own scatter launches sooner."""
     return deterministic or data.dtype.itemsize != 4 or batch * ids.size > _FEW_ROWS
 
 

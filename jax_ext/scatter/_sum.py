@@ -1,6 +1,6 @@
 """Gather and segment sum, which are each other's transposes, and the segment mean."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -83,21 +83,36 @@ def sum_rows(data: Array, index: Indexing, unrounded: bool = False, fused: bool 
 
 @operation("source", "indices")
 def gather(
-    source: ArrayLike,
-    indices: Indices,
+    source: Annotated[ArrayLike, "size *features"],
+    indices: Annotated[Indices, "rows"],
     *,
     axis: int = 0,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The slices of `source` at `indices` along `axis`. An index out of range gives zeros.
+) -> Annotated[Array, "rows *features"]:
+    """Reads the slices of `source` at `indices` along `axis`.
 
-    The axes of `indices`, which may be a `Plan`, replace `axis`. The gradient is a `segment_sum`:
-    it accumulates in at least float32, and `deterministic` makes its bits the same on every run.
+    The gradient is a `segment_sum`, which accumulates in at least float32.
 
-    >>> gather([10.0, 20.0, 30.0], [[2, 0], [-1, 2]])
-    Array([[30., 10.],
-           [ 0., 30.]], dtype=float32)
+    Args:
+      source: floats, integers or booleans.
+      indices: integers of any shape, or a `Plan`. An index that is negative or too large gives
+        zeros.
+      axis: the axis of `source` to index; static.
+      deterministic: makes the kernels give the same bits for the gradient on every run.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
+
+    Returns:
+      The slices, with the axes of `indices` in place of `axis`.
+
+    Raises:
+      TypeError: if a dtype is wrong.
+      ValueError: if `axis` is out of range, or a plan was made for other sizes.
+
+    Examples:
+      >>> gather([10.0, 20.0, 30.0], [[2, 0], [-1, 2]])
+      Array([[30., 10.],
+             [ 0., 30.]], dtype=float32)
     """
     table = _indexing.numbers("gather", "source", source, booleans=True)
     axis = _indexing.checked_axis("gather", "source", table, axis)
@@ -109,8 +124,8 @@ def gather(
 
 @_indexing.segment_operation
 def segment_sum(
-    data: ArrayLike,
-    segment_ids: Indices,
+    data: Annotated[ArrayLike, "rows *features"],
+    segment_ids: Annotated[Indices, "rows"],
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -118,24 +133,34 @@ def segment_sum(
     axis: int = 0,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The sum of each segment of `data`; 0 for an empty one.
+) -> Annotated[Array, "num_segments *features"]:
+    """Sums the rows of each segment.
 
     Floats accumulate in at least float32 and are rounded once. Integers wrap around.
 
     Args:
-      data: floats or integers, `[N, ...]` for the default axis.
-      segment_ids: `[N]`, or a `Plan`. Ids with several axes match those of `data` from `axis` on.
-        A row whose id is negative or too large is dropped.
-      num_segments: static. It defaults to the plan's, or outside `jit` to the largest id plus one.
-      indices_are_sorted: a hint. A false one costs time, never correctness.
-      unique_indices: a hint that no strategy needs, accepted as in `jax.ops`.
-      axis: the axis of `data` that the result has `num_segments` in place of.
+      data: floats or integers.
+      segment_ids: the segment of each row, or a `Plan`. A row whose id is negative or too large is
+        dropped. Ids with several axes match the axes of `data` from `axis` on.
+      num_segments: the number of segments; static. It defaults to that of a plan or, where the ids
+        are not traced, to the largest id plus one.
+      indices_are_sorted: a hint that the ids ascend. A false hint costs time, never correctness.
+      unique_indices: accepted as in `jax.ops`, and ignored.
+      axis: the axis of `data` that the ids index; static.
       deterministic: makes the kernels give the same bits on every run, for gradients too.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
 
-    >>> segment_sum([1.0, 2.0, 4.0, 8.0], [2, 0, 2, -1], 3)
-    Array([2., 0., 5.], dtype=float32)
+    Returns:
+      The sums, in the dtype of `data`. An empty segment gives 0.
+
+    Raises:
+      TypeError: if a dtype is wrong, or `num_segments` is missing where the ids are traced.
+      ValueError: if the ids do not match `data`, a plan was made for other sizes, or an option is
+        invalid.
+
+    Examples:
+      >>> segment_sum([1.0, 2.0, 4.0, 8.0], [2, 0, 2, -1], 3)
+      Array([2., 0., 5.], dtype=float32)
     """
     op = "segment_sum"
     x = _indexing.numbers(op, "data", data)
@@ -147,8 +172,8 @@ def segment_sum(
 
 @_indexing.segment_operation
 def segment_mean(
-    data: ArrayLike,
-    segment_ids: Indices,
+    data: Annotated[ArrayLike, "rows *features"],
+    segment_ids: Annotated[Indices, "rows"],
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -156,13 +181,34 @@ def segment_mean(
     axis: int = 0,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> Array:
-    """The mean of each segment of float `data`; 0 for an empty one. See `segment_sum`.
+) -> Annotated[Array, "num_segments *features"]:
+    """Averages the rows of each segment.
 
-    The division happens before rounding, so a sum too large for float16 does no harm.
+    The sum and the division are in at least float32, so a sum too large for float16 does no harm.
 
-    >>> segment_mean([1.0, 2.0, 4.0], [2, 0, 2], 3)
-    Array([2. , 0. , 2.5], dtype=float32)
+    Args:
+      data: floats.
+      segment_ids: the segment of each row, or a `Plan`. A row whose id is negative or too large is
+        dropped. Ids with several axes match the axes of `data` from `axis` on.
+      num_segments: the number of segments; static. It defaults to that of a plan or, where the ids
+        are not traced, to the largest id plus one.
+      indices_are_sorted: a hint that the ids ascend. A false hint costs time, never correctness.
+      unique_indices: accepted as in `jax.ops`, and ignored.
+      axis: the axis of `data` that the ids index; static.
+      deterministic: makes the kernels give the same bits on every run, for gradients too.
+      implementation: "cuda" for the kernels, "jnp" for plain JAX, or None to choose by platform.
+
+    Returns:
+      The means, in the dtype of `data`. An empty segment gives 0.
+
+    Raises:
+      TypeError: if a dtype is wrong, or `num_segments` is missing where the ids are traced.
+      ValueError: if the ids do not match `data`, a plan was made for other sizes, or an option is
+        invalid.
+
+    Examples:
+      >>> segment_mean([1.0, 2.0, 4.0], [2, 0, 2], 3)
+      Array([2. , 0. , 2.5], dtype=float32)
     """
     op = "segment_mean"
     (x,) = checks.floats(op, data=data)
