@@ -1,6 +1,10 @@
-"""Cameras, posed photographs, and readers of COLMAP models, transforms*.json and point clouds.
+"""Cameras, posed photographs and point clouds, and the readers of their files.
 
-Importing this needs only JAX and NumPy. Reading files needs the extra `scenes`.
+`read` turns a COLMAP model or a `transforms*.json` into a `Scene`, whose `Views` give random rays
+for training. `reconstruct` finds the poses of photographs that have none. `read_points` reads lidar
+sweeps and other point clouds. A file that cannot be read raises `BadScene`.
+
+The cameras need only JAX and NumPy. Reading files needs the extra `scenes`.
 """
 
 from jax_ext.scenes._cameras import Cameras

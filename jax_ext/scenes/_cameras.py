@@ -6,7 +6,7 @@ is off by whole pixels.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -21,27 +21,28 @@ from jax_ext.scenes._lenses import MODELS
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cameras:
-    """V cameras, as a pytree. Build them with `create` or `look_at`.
+    """A set of cameras, as a pytree. Build them with `create` or `look_at`.
 
     A camera has OpenCV's axes: x is right, y is down and z is forward. Pixels are `(x, y)`, with
     their centres at +0.5.
 
     Attributes:
-        viewmat: `[V, 4, 4]`, the rigid transform from the world to each camera.
-        K: `[V, 3, 3]`, with the focal lengths and the principal point in pixels, and no skew. For
-            an equirectangular camera the focal lengths are pixels per radian.
-        distortion: `[V, 8]`. For "opencv" it is k1, k2, p1, p2, k3, k4, k5, k6, and for "fisheye"
-            it starts with k1, k2, k3, k4. The other models ignore it.
-        sizes: `[V, 2]`, the height and width of each image.
-        model: `[V]`, the index of each camera's model in `Cameras.MODELS`.
+        viewmat: The rigid transform from the world to each camera.
+        K: The intrinsics, with the focal lengths and the principal point in pixels, and no skew.
+            For an equirectangular camera the focal lengths are pixels per radian.
+        distortion: For "opencv" it is k1, k2, p1, p2, k3, k4, k5, k6, and for "fisheye" it starts
+            with k1, k2, k3, k4. The other models ignore it.
+        sizes: The height and width of each image.
+        model: The index of each camera's model in `Cameras.MODELS`.
         models: The names of the models that may occur. It is static, and only they are compiled.
+        MODELS: The names of all models: "pinhole", "opencv", "fisheye" and "equirectangular".
     """
 
-    viewmat: Any
-    K: Any
-    distortion: Any
-    sizes: Any
-    model: Any
+    viewmat: Annotated[Any, "views 4 4"]
+    K: Annotated[Any, "views 3 3"]
+    distortion: Annotated[Any, "views 8"]
+    sizes: Annotated[Any, "views 2"]
+    model: Annotated[Any, "views"]
     models: tuple[str, ...] = dataclasses.field(metadata=dict(static=True))
 
     MODELS = MODELS
@@ -49,22 +50,30 @@ class Cameras:
     @classmethod
     def create(
         cls,
-        viewmat: Any,
-        K: Any,
-        sizes: Any,
+        viewmat: Annotated[Any, "views 4 4"],
+        K: Annotated[Any, "#views 3 3"],
+        sizes: Annotated[Any, "#views 2"],
         *,
-        distortion: Any = None,
+        distortion: Annotated[Any, "#views coefficients"] | None = None,
         model: str | Sequence[str] | None = None,
     ) -> "Cameras":
         """Cameras from arrays on the host. With three arguments they are pinholes.
 
         Args:
-            viewmat: `[V, 4, 4]`, world to camera.
-            K: `[V, 3, 3]`, or `[3, 3]` for all.
-            sizes: `[V, 2]`, or one `(height, width)` for all.
-            distortion: `[V, D]` or `[D]`, with D up to 8. The missing coefficients are 0.
+            viewmat: The rigid transform from the world to each camera.
+            K: The intrinsics of each camera, or one `[3, 3]` matrix for all.
+            sizes: The `(height, width)` of each image, or one pair for all.
+            distortion: Up to 8 coefficients for each camera, or one row for all, in the order of
+                `Cameras.distortion`. The missing ones are 0.
             model: A name in `Cameras.MODELS`, or one for each camera. The default is "opencv" if
                 there is a `distortion`, and "pinhole" if not.
+
+        Returns:
+            Cameras of NumPy arrays, in JAX's default float dtype.
+
+        Raises:
+            ValueError: If a shape is wrong, a size is not a positive whole number, or a model is
+                unknown.
         """
         dtype = jnp.result_type(float)
         viewmat = np.array(viewmat, dtype)
@@ -89,21 +98,27 @@ class Cameras:
     @classmethod
     def look_at(
         cls,
-        eyes: Any,
-        targets: Any = (0, 0, 0),
+        eyes: Annotated[Any, "views 3"],
+        targets: Annotated[Any, "#views 3"] = (0, 0, 0),
         *,
         focal: float,
         size: tuple[int, int],
-        up: Any = (0, 0, 1),
+        up: Annotated[Any, "3"] = (0, 0, 1),
     ) -> "Cameras":
         """Pinhole cameras that stand at `eyes` and look at `targets`.
 
         Args:
-            eyes: `[V, 3]`, on the host.
-            targets: `[V, 3]`, or `[3]` for all.
+            eyes: The cameras' positions, on the host.
+            targets: The point at the centre of each image, or one point for all.
             focal: The focal length in pixels. The principal point is the image's centre.
             size: The `(height, width)` of the images.
-            up: `[3]`, the direction that is up in the images.
+            up: The direction that is up in the images.
+
+        Returns:
+            Cameras of NumPy arrays.
+
+        Raises:
+            ValueError: If an eye is at its target, or looks along `up`.
         """
         eyes = np.atleast_2d(np.asarray(eyes, np.float64))
         forward = np.asarray(targets) - eyes
@@ -114,6 +129,7 @@ class Cameras:
         return cls.create(_poses.viewmats(rotations, eyes), _poses.centred(focal, size), size)
 
     def __len__(self) -> int:
+        """The number of cameras."""
         return len(self.viewmat)
 
     def __getitem__(self, indices: Any) -> "Cameras":
@@ -127,40 +143,58 @@ class Cameras:
         return jax.tree.map(lambda x: x[indices], self)
 
     @property
-    def positions(self) -> Any:
-        """`[V, 3]`: where the cameras stand."""
+    def positions(self) -> Annotated[Any, "views 3"]:
+        """The cameras' centres, in the world."""
         return _poses.positions(self.viewmat)
 
-    def rays(self, index: ArrayLike, pixels: Any) -> tuple[Array, Array]:
+    def rays(
+        self, index: Annotated[ArrayLike, "*#batch"], pixels: Annotated[Any, "*#batch 2"]
+    ) -> tuple[Annotated[Array, "*batch 3"], Annotated[Array, "*batch 3"]]:
         """The rays through pixels. They are differentiable in the cameras and in the pixels.
 
         Args:
-            index: `[...]`, the camera of each pixel; it broadcasts. One out of range gives NaN.
-            pixels: `[..., 2]`, as `(x, y)`. The centre of the first pixel is `(0.5, 0.5)`.
+            index: The camera of each pixel. An index that is out of range gives NaN.
+            pixels: Positions as `(x, y)`. The centre of the first pixel is `(0.5, 0.5)`.
 
         Returns:
-            The origins and the unit directions, each `[..., 3]`.
+            The origins and the unit directions, in the world.
+
+        Raises:
+            TypeError: If `index` does not hold integers.
+            ValueError: If the shapes do not broadcast.
         """
         return _rays(self, *_operands("rays", index, "pixels", pixels, 2))
 
-    def project(self, index: ArrayLike, points: Any) -> Array:
+    def project(
+        self, index: Annotated[ArrayLike, "*#batch"], points: Annotated[Any, "*#batch 3"]
+    ) -> Annotated[Array, "*batch 2"]:
         """The pixels at which points appear: the inverse of `rays`, and differentiable too.
 
         Args:
-            index: `[...]`, the camera of each point; it broadcasts. One out of range gives NaN.
-            points: `[..., 3]`, in the world.
+            index: The camera of each point. An index that is out of range gives NaN.
+            points: Positions in the world.
 
         Returns:
-            `[..., 2]`, as `(x, y)`, which may lie outside the image. It is NaN for a point behind a
+            Pixels as `(x, y)`, which may lie outside the image. They are NaN for a point behind a
             pinhole, or so far to the side that the lens's distortion no longer describes it.
+
+        Raises:
+            TypeError: If `index` does not hold integers.
+            ValueError: If the shapes do not broadcast.
         """
         return _project(self, *_operands("project", index, "points", points, 3))
 
-    def resized(self, sizes: Any) -> "Cameras":
+    def resized(self, sizes: Annotated[Any, "#views 2"]) -> "Cameras":
         """The same cameras with their images scaled, as in `resized(cameras.sizes // 2)`.
 
         Args:
-            sizes: `[V, 2]`, or one `(height, width)` for all, on the host.
+            sizes: The new `(height, width)` of each image, or one pair for all, on the host.
+
+        Returns:
+            Cameras whose intrinsics are scaled along each axis to match.
+
+        Raises:
+            ValueError: If a size is not a positive whole number.
         """
         sizes = _checked_sizes(sizes, len(self))
         xp = jnp if isinstance(self.sizes, Array) else np
@@ -168,43 +202,61 @@ class Cameras:
         K = factors[:, :, None].astype(self.K.dtype) * self.K
         return dataclasses.replace(self, K=K, sizes=sizes)
 
-    def moved(self, twists: Any) -> "Cameras":
+    def moved(self, twists: Annotated[Any, "views 6"]) -> "Cameras":
         """The cameras after a rigid motion of each in its own frame, for refining poses.
 
         Args:
-            twists: `[V, 6]`: a rotation vector in radians, then a shift in the world's units. Both
+            twists: A rotation vector in radians, then a shift in the world's units. Both
                 are in the camera's axes before the motion. Gradients are finite at zero.
+
+        Returns:
+            Cameras with a new `viewmat`.
+
+        Raises:
+            ValueError: If there is not one twist for each camera.
         """
         twists = jnp.asarray(twists, float)
         if twists.shape != (len(self), 6):
             raise ValueError(f"Cameras.moved: twists must be {(len(self), 6)}, not {twists.shape}")
         return dataclasses.replace(self, viewmat=_moved(self.viewmat, twists))
 
-    def near_planes(self, points: Any) -> np.ndarray:
-        """`[V]`: how far along its rays each camera's view is safely empty. It runs on the host.
+    def near_planes(self, points: Annotated[Any, "points 3"]) -> Annotated[np.ndarray, "views"]:
+        """The distance along each camera's rays at which sampling should start.
 
-        A field that is sampled from the lens onwards explains each photograph with fog just in
-        front of it. This is half the distance to the nearest points in view, less a few strays. A
-        camera that sees too few points gets half its distance from the unit ball. No result is
-        below 0.02.
+        A field that is sampled from the lens onwards tends to explain each photograph with floaters
+        just in front of it. This runs on the host.
 
         Args:
-            points: `[P, 3]`, such as `Scene.points`. P may be 0.
+            points: Sparse points on the scene's surfaces, such as `Scene.points`. It may be empty.
+
+        Returns:
+            Half the distance to the nearest points in view, ignoring the nearest 2% as outliers. A
+            camera that sees fewer than 10 points gets half its distance from the unit ball. No
+            result is below 0.02.
+
+        Raises:
+            ValueError: If `points` has the wrong shape.
         """
         viewmat, K, sizes, model = jax.device_get((self.viewmat, self.K, self.sizes, self.model))
         if np.shape(points)[1:] != (3,):
             raise ValueError(f"Cameras.near_planes: points must be [P, 3], not {np.shape(points)}")
         return _near.planes(viewmat, K, sizes, model < _lenses.FISHEYE, np.asarray(points))
 
-    def path(self, frames: int, *, up: Any = (0, 0, 1)) -> "Cameras":
+    def path(self, frames: int, *, up: Annotated[Any, "3"] | None = (0, 0, 1)) -> "Cameras":
         """Pinhole cameras for a smooth film that stays close to these cameras. It runs on the host.
 
         The film follows a walk from end to end, and makes a loop of a ring or a dome of cameras.
 
         Args:
             frames: How many cameras to return.
-            up: `[3]`, the world's up. Cameras that were held sideways are turned upright for the
+            up: The world's up. Cameras that were held sideways are turned upright for the
                 film. None leaves them as they are.
+
+        Returns:
+            One camera for each frame, with a typical size and focal length of this set.
+
+        Raises:
+            ValueError: If `frames` is less than 1.
         """
         if frames < 1:
             raise ValueError(f"Cameras.path: frames must be at least 1, not {frames}")

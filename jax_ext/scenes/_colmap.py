@@ -150,6 +150,8 @@ def _lens(camera: Camera, where: str) -> Lens:
         values["fx"] = values["fy"] = values["f"]
     if min(*camera.size, values.get("fx", 1), values.get("fy", 1)) <= 0:
         raise BadScene(f"{where} needs a positive size and focal length")
+    if max(camera.size) >= 2**31:
+        raise BadScene(f"{where} has a side of more than 2**31 - 1 pixels")
     if camera.model == "EQUIRECTANGULAR":
         return Lens.equirectangular(camera.size)
     return Lens.of(values, camera.size, camera.model in FISHEYES)

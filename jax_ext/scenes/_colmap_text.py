@@ -15,7 +15,7 @@ from jax_ext.scenes._colmap_records import Camera, Model, Pose
 from jax_ext.scenes._errors import BadScene
 
 Record = TypeVar("Record")
-COUNT = re.compile(r"#\s*Number of \w+: (\d+)")
+COUNT = re.compile(r"#\s*Number of \w+: (\d{1,20})")
 
 
 def read(folder: Path) -> Model:

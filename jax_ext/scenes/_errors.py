@@ -5,14 +5,14 @@ from typing import Any
 
 
 class BadScene(ValueError):
-    """A capture cannot be read. The message is one line that names the file and the cause."""
+    """A file cannot be read. The message is one line that names the file and the cause."""
 
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(message.splitlines()))
 
 
 class SceneWarning(UserWarning):
-    """A capture was read, but part of it was left out or a choice was made for the user."""
+    """A file was read, but part of it was left out, or the reader had to make a choice."""
 
 
 def require(module: str) -> Any:

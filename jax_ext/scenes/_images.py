@@ -5,6 +5,7 @@ the stored pixels; it only tells which way is up.
 """
 
 import contextlib
+import math
 import os
 import re
 import unicodedata
@@ -19,6 +20,9 @@ from jax_ext.scenes._errors import BadScene, require
 EXTENSIONS = (".png", ".jpg", ".jpeg", ".PNG", ".JPG", ".JPEG")
 UNREADABLE = (".heic", ".heif", ".dng")  # what phones write besides, which Pillow cannot decode
 _JPEG = ("JPEG", "MPO")  # many phones write the second
+# The most pixels that a byte of a file can hold. Deflate expands a byte to 1,032 at most, each of 8
+# one-bit pixels, and Huffman-coded JPEG spends at least one bit on each block of 8 x 8.
+_PIXELS_PER_BYTE = {"PNG": 8 * 1032, "JPEG": 8 * 64, "MPO": 8 * 64}
 _ORIENTATION, _MAKE, _MODEL, _EXIF, _FOCAL_LENGTH = 0x112, 0x10F, 0x110, 0x8769, 0x920A
 # Which way is up in the stored pixels, in camera axes, for each EXIF orientation that turns them.
 _UP = {3: (0, 1, 0), 4: (0, 1, 0), 5: (-1, 0, 0), 6: (-1, 0, 0), 7: (1, 0, 0), 8: (1, 0, 0)}
@@ -70,9 +74,13 @@ def same_shape(size: tuple[float, float], original: tuple[float, float]) -> bool
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    """An image that is not yet decoded. Pillow would allocate whatever size its header claims."""
     pillow = require("PIL.Image")
     try:
         with pillow.open(path) as image:
+            (width, height), size = image.size, path.stat().st_size
+            if width * height > size * _PIXELS_PER_BYTE.get(image.format, math.inf):
+                raise ValueError(f"its {size} bytes cannot hold {width} x {height} pixels")
             yield image
     except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
         raise BadScene(f"the image {path} cannot be read: {error}") from None

@@ -4,10 +4,10 @@ import numpy as np
 
 from jax_ext.scenes import _poses
 
-LEAST = 0.02
+MIN_DISTANCE = 0.02
 SHARE = 0.5  # of the way to the nearest points; bare surfaces have none, and may lie nearer
-STRAYS = 2  # the percentage of the points in view that may be mismatches in mid-air
-FEWEST_POINTS = 10
+OUTLIERS = 2  # the percentage of the points in view that may be mismatches in mid-air
+MIN_POINTS = 10
 
 
 def planes(
@@ -20,6 +20,6 @@ def planes(
         if flat[i]:
             scaled, depths = local @ K[i, :2].T, local[:, 2:]  # pixels times their depths
             local = local[((scaled > 0) & (scaled < sizes[i, ::-1] * depths)).all(1)]
-        if len(local) >= FEWEST_POINTS:
-            nearest[i] = np.percentile(np.linalg.norm(local, axis=1), STRAYS)
-    return np.maximum(SHARE * nearest, LEAST).astype(np.float32)
+        if len(local) >= MIN_POINTS:
+            nearest[i] = np.percentile(np.linalg.norm(local, axis=1), OUTLIERS)
+    return np.maximum(SHARE * nearest, MIN_DISTANCE).astype(np.float32)

@@ -38,11 +38,11 @@ def read_points(
         `points` of an `.npz`. A `.bin` needs them unless it is plainly KITTI's or nuScenes'.
 
     Returns:
-      `xyz [N, 3]`, in float64 where the file has that precision and otherwise in float32, and the
-      file's other fields under their own names.
+      A dict of NumPy arrays. `xyz` is `[points, 3]`, in float64 where the file has that precision
+      and otherwise in float32. The file's other fields are under their own names.
 
     Raises:
-      BadScene: one line that names the file and the cause.
+      BadScene: if the file is missing or damaged, or its columns are ambiguous.
       ValueError: if `columns` are not distinct names that include x, y and z.
       ImportError: if the format needs the extra `scenes`, and that is not installed.
     """
@@ -55,7 +55,7 @@ def read_points(
     except OSError as error:
         raise BadScene(f"{path}: {error.strerror or error}") from error
     except BadScene as error:
-        raise BadScene(f"{path}: {error}") from None
+        raise BadScene(f"{path}: {str(error)[:400]}") from None  # it may quote the file
     except BaseException as error:
         # The libraries raise errors of every kind. A panic in lazrs is not even an Exception.
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":

@@ -17,6 +17,7 @@ from jax_ext.scenes._views import Scene, Views
 
 HOLD_OUT = 8  # without a split, every eighth view is for testing
 LARGEST = 1e18  # a larger number is damage, and its square would overflow float32
+SHORTEST_FOCAL = 1e-9  # in image sides; a shorter focal length is damage too
 THREADS = 8  # each holds one photograph at its full size
 
 
@@ -27,13 +28,18 @@ def read(
     max_bytes: int | None = None,
     images: str | os.PathLike[str] | None = None,
 ) -> Scene:
-    """Reads posed photographs. Whatever is skipped or chosen on the way is a `SceneWarning`.
+    """Reads posed photographs.
+
+    The scene is rotated, scaled and shifted, in float64, so that +z is up and its subject lies in
+    `[-1, 1]^3`. A `SceneWarning` reports anything that is skipped, such as a frame with no image.
 
     Args:
-        path: A folder with transforms*.json, one such file, a COLMAP folder, or a model within one.
+        path: A folder with `transforms*.json`, one such file, a COLMAP folder, or a model within
+            a COLMAP folder.
         downscale: A whole factor by which to shrink the images that are found.
         max_bytes: The most that the images may take after shrinking, at 4 bytes for each pixel of
-            both splits. More is refused before anything is decoded, with the downscale that fits.
+            both splits. A larger capture is refused before anything is decoded, and the message
+            gives the `downscale` that fits.
         images: The folder of the photographs, if it is not in its usual place.
 
     Returns:
@@ -42,12 +48,15 @@ def read(
 
     Raises:
         BadScene: If a file is missing or malformed, or the images are too large.
+        ValueError: If `downscale` is less than 1.
+        ImportError: If the extra `scenes` is not installed.
     """
     if operator.index(downscale) < 1:
         raise ValueError(f"read: downscale must be at least 1, not {downscale}")
     notes: list[str] = []
     try:
-        capture = _capture(Path(path), None if images is None else Path(images), notes)
+        with np.errstate(all="ignore"):  # numbers that overflow are refused below
+            capture = _capture(Path(path), None if images is None else Path(images), notes)
     except OSError as error:
         raise BadScene(f"{error.filename or path}: {error.strerror}") from None
     source, train, test, points, colors = capture
@@ -57,9 +66,8 @@ def read(
         train, test = [f for i, f in enumerate(train) if i % HOLD_OUT], train[::HOLD_OUT]
     _check_size(source, train + test, downscale, max_bytes)
     for frame in train + test:
-        if np.abs([*frame.eye, *frame.lens.K.flat, *frame.lens.distortion]).max() > LARGEST:
-            raise BadScene(f"{source}: the camera of {frame.name} has a number above {LARGEST}")
-    if not (finite := (np.abs(points) <= LARGEST).all(1)).all():
+        _check_camera(source, frame)
+    if not (finite := (np.abs(np.hstack([points, colors])) <= LARGEST).all(1)).all():
         notes.append(f"{source}: {(~finite).sum()} points are not finite, and are skipped")
         points, colors = points[finite], colors[finite]
     for note in notes:
@@ -70,11 +78,19 @@ def read(
     if views[0].runs is not None and not len(views[0].runs.views):
         raise BadScene(f"{source}: its masks are all black, which leaves no pixel to train on")
     points = _from_world(points, to_world).astype(np.float32)
-    return Scene(views[0], views[1], points, (colors / 255).astype(np.float32), to_world)
+    colors = (colors.clip(0, 255) / 255).astype(np.float32)
+    return Scene(views[0], views[1], points, colors, to_world)
 
 
 def needs_poses(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` is a folder of photographs with no poses, and so one for `reconstruct`."""
+    """Whether `path` is a folder of photographs with no poses, and so one for `reconstruct`.
+
+    Args:
+        path: Any path. It need not exist.
+
+    Returns:
+        True if it holds images, but neither `transforms*.json` nor a COLMAP model.
+    """
     path = Path(path)
     if not path.is_dir() or any(path.glob("transforms*.json")) or _colmap.find(path):
         return False
@@ -96,6 +112,14 @@ def _capture(path: Path, images: Path | None, notes: list[str]) -> Capture:
     raise BadScene(
         f"{path}: holds neither transforms_train.json nor transforms.json, nor a COLMAP model"
     )
+
+
+def _check_camera(source: Path, frame: Frame) -> None:
+    lens, where = frame.lens, f"{source}: the camera of {frame.name}"
+    if not (np.abs([*frame.eye, *lens.K.flat, *lens.distortion]) <= LARGEST).all():
+        raise BadScene(f"{where} has a number above {LARGEST}")
+    if min(lens.size) < 1 or lens.K.diagonal()[:2].min() < SHORTEST_FOCAL * max(lens.size):
+        raise BadScene(f"{where} has a size or a focal length that is almost 0")
 
 
 def _sizes(frames: list[Frame], downscale: int) -> np.ndarray:

@@ -28,6 +28,8 @@ def reconstruct(
 ) -> Path:
     """Finds the poses of photographs, for `read(model, images=images)`.
 
+    This runs COLMAP's incremental structure from motion (Schönberger and Frahm, 2016) on the CPU.
+
     Args:
         images: A folder of JPEG or PNG photographs, which may be in subfolders. It is only read.
         out: A folder outside `images` in which to keep the model. A finished model of the same
@@ -38,7 +40,9 @@ def reconstruct(
         The folder of the COLMAP model.
 
     Raises:
-        BadScene: If fewer than three photographs, or than a quarter of them, could be placed.
+        BadScene: If fewer than three photographs, or than a quarter of them, could be placed;
+            if one cannot be read; or if `out` is inside `images` or cannot be written.
+        ImportError: If pycolmap is not installed.
     """
     images, out = Path(images), Path(out)
     if out.resolve().is_relative_to(images.resolve()):

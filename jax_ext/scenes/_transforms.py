@@ -12,7 +12,8 @@ import numpy as np
 from jax_ext.scenes import _images, _poses
 from jax_ext.scenes._capture import Capture, Frame, Lens, some
 from jax_ext.scenes._colmap import FISHEYES, PARAMETERS
-from jax_ext.scenes._errors import BadScene, require
+from jax_ext.scenes._errors import BadScene
+from jax_ext.scenes._points import read_points
 
 COEFFICIENTS = ("k1", "k2", "k3", "k4", "k5", "k6", "p1", "p2")
 DISTORTION_PARAMS = ("k1", "k2", "k3", "k4", "p1", "p2")  # nerfstudio's order, not OpenCV's
@@ -256,18 +257,12 @@ def _points(path: Path, name: Any, notes: list[str]) -> tuple[np.ndarray, np.nda
     if not os.path.isfile(file):
         notes.append(f"{path}: its sparse points, {file}, are missing")
         return nothing
-    load_ply = require("trimesh.exchange.ply").load_ply
-    try:
-        with file.open("rb") as stream:
-            cloud = load_ply(stream, fix_texture=False, skip_materials=True)
-        promised = cloud.get("metadata", {}).get("_ply_raw", {}).get("vertex", {}).get("length", 0)
-        points = np.asarray(cloud.get("vertices", nothing[0]), np.float64).reshape(-1, 3)
-        if len(points) < promised:
-            raise ValueError(f"it ends after {len(points)} of {promised} points")
-        colors = cloud.get("vertex_colors")
-        colors = np.full(points.shape, 128) if colors is None else np.asarray(colors)[:, :3]
-        if colors.dtype.kind == "f" and colors.max(initial=0) <= 1:
-            colors = 255 * colors
-        return points, colors.astype(np.float64).reshape(points.shape)
-    except Exception as error:  # trimesh has no error class, and fails in many ways
-        raise BadScene(f"{file}: is not a whole PLY file of points: {error}") from None
+    fields = read_points(file)
+    points = fields["xyz"].astype(np.float64)
+    for prefix in ("", "diffuse_"):
+        channels = [fields.get(prefix + name, ()) for name in ("red", "green", "blue")]
+        if all(np.shape(x) == (len(points),) for x in channels):
+            colors = np.array(channels).T
+            is_unit = colors.dtype.kind == "f" and colors.max(initial=0) <= 1
+            return points, colors.astype(np.float64) * (255 if is_unit else 1)
+    return points, np.full(points.shape, 128.0)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +18,16 @@ class Batch(NamedTuple):
     """Random rays from `Views.draw`.
 
     Attributes:
-        origins: `[n, 3]`.
-        directions: `[n, 3]`, of unit length.
-        colors: `[n, 4]`, RGBA from 0 to 1. The colour is not multiplied by alpha.
-        view: `[n]`, the index of each ray's photograph.
+        origins: Where each ray starts.
+        directions: Unit vectors.
+        colors: RGBA from 0 to 1. The colour is not multiplied by alpha.
+        view: The index of each ray's photograph.
     """
 
-    origins: Array
-    directions: Array
-    colors: Array
-    view: Array
+    origins: Annotated[Array, "rays 3"]
+    directions: Annotated[Array, "rays 3"]
+    colors: Annotated[Array, "rays 4"]
+    view: Annotated[Array, "rays"]
 
 
 class Runs(NamedTuple):
@@ -46,22 +46,22 @@ class Runs(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Views:
-    """V photographs of any sizes, each with its camera, as a pytree. Build them with `create`.
+    """Photographs of any sizes, each with its camera, as a pytree. Build them with `create`.
 
     The arrays start on the host. Move them once, with `jax.device_put(views)`, and pass the result
     to a jitted function as an argument.
 
     Attributes:
         cameras: The `Cameras`. `dataclasses.replace` can swap in others of the same sizes.
-        pixels: `[P, 4]`, uint8 RGBA: every image in turn, row by row.
-        offsets: `[V]`, where each image starts in `pixels`.
+        pixels: Every image in turn, row by row, as uint8 RGBA.
+        offsets: Where each image starts in `pixels`.
         runs: The masks in a private form, or None. Read them with `mask`.
         names: A tuple with each photograph's name. It is static.
     """
 
     cameras: Cameras
-    pixels: Any
-    offsets: Any
+    pixels: Annotated[Any, "pixels 4"]
+    offsets: Annotated[Any, "views"]
     runs: Runs | None
     names: tuple[str, ...] = dataclasses.field(metadata=dict(static=True))
 
@@ -69,18 +69,24 @@ class Views:
     def create(
         cls,
         cameras: Cameras,
-        images: Sequence[Any],
+        images: Sequence[Annotated[Any, "height width channels"]],
         *,
-        masks: Sequence[Any] | None = None,
+        masks: Sequence[Annotated[Any, "height width"] | None] | None = None,
         names: Sequence[str] | None = None,
     ) -> "Views":
         """Views from arrays on the host.
 
         Args:
-            cameras: V cameras.
-            images: V uint8 arrays, `[H, W, 3]` or `[H, W, 4]`, of the cameras' sizes.
-            masks: V arrays `[H, W]` that are true at the pixels to use. Any may be None.
-            names: V names. The default is "0", "1" and so on.
+            cameras: One camera for each photograph.
+            images: uint8 RGB or RGBA images, each of its camera's size.
+            masks: For each image, an array that is true at the pixels to use, or None to use all.
+            names: A name for each image. The default is "0", "1" and so on.
+
+        Returns:
+            Views that hold a copy of the pixels, on the host.
+
+        Raises:
+            ValueError: If a count, a shape or a dtype is wrong, or there are 2**31 pixels or more.
         """
         names = [str(i) for i in range(len(cameras))] if names is None else names
         masks = [None] * len(cameras) if masks is None else masks
@@ -101,14 +107,15 @@ class Views:
         return assemble(cameras, pixels, [mask_edges(mask) for mask in masks], names)
 
     def __len__(self) -> int:
+        """The number of photographs."""
         return len(self.names)
 
-    def image(self, view: int) -> np.ndarray:
-        """One photograph: `[H, W, 4]`, float32 RGBA from 0 to 1."""
+    def image(self, view: int) -> Annotated[np.ndarray, "height width 4"]:
+        """The photograph at index `view`, on the host, as float32 RGBA from 0 to 1."""
         return self._stored(view) / np.float32(255)
 
-    def mask(self, view: int) -> np.ndarray | None:
-        """`[H, W]`, true at the pixels to use; or None if none of these views has a mask."""
+    def mask(self, view: int) -> Annotated[np.ndarray, "height width"] | None:
+        """True at the usable pixels of photograph `view`, or None if no photograph has a mask."""
         start, height, width = self._extent(view)
         if self.runs is None:
             return None
@@ -126,6 +133,12 @@ class Views:
         Args:
             key: A JAX random key.
             n: How many rays to draw, with replacement. It is static.
+
+        Returns:
+            The rays, with their colours and the index of their photographs.
+
+        Raises:
+            ValueError: If the masks leave no pixel to draw.
         """
         return _jitted_draw(self, key, n)
 
@@ -147,17 +160,21 @@ class Scene:
     Attributes:
         train: The `Views` to train on.
         test: The held-out `Views`.
-        points: `[P, 3]`, the capture's sparse points. P may be 0.
-        point_colors: `[P, 3]`, their RGB from 0 to 1.
-        to_world: `[4, 4]` in float64, from these coordinates back to the file's. It rotates,
-            scales evenly and shifts.
+        points: The capture's sparse points. There may be none.
+        point_colors: Their RGB from 0 to 1.
+        to_world: The similarity transform from these coordinates back to the file's, in float64.
+            Keep it on the host, since JAX would round it to float32.
     """
 
     train: Views
     test: Views
-    points: Any = dataclasses.field(default_factory=lambda: np.zeros((0, 3), np.float32))
-    point_colors: Any = dataclasses.field(default_factory=lambda: np.zeros((0, 3), np.float32))
-    to_world: Any = dataclasses.field(default_factory=lambda: np.eye(4))
+    points: Annotated[Any, "points 3"] = dataclasses.field(
+        default_factory=lambda: np.zeros((0, 3), np.float32)
+    )
+    point_colors: Annotated[Any, "points 3"] = dataclasses.field(
+        default_factory=lambda: np.zeros((0, 3), np.float32)
+    )
+    to_world: Annotated[Any, "4 4"] = dataclasses.field(default_factory=lambda: np.eye(4))
 
     @property
     def unbounded(self) -> bool:
@@ -165,8 +182,8 @@ class Scene:
         return self._surroundings()[0]
 
     @property
-    def backdrop(self) -> np.ndarray | None:
-        """`[3]`: the plain colour at the borders of opaque images, or None if there is none."""
+    def backdrop(self) -> Annotated[np.ndarray, "3"] | None:
+        """The plain RGB colour at the borders of opaque images, or None if there is none."""
         return self._surroundings()[1]
 
     def _surroundings(self) -> tuple[bool, np.ndarray | None]:

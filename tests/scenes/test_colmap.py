@@ -180,6 +180,7 @@ def test_binary_files_of_different_models_are_named(tmp_path, capfd):
         ("cameras", lambda text: text.replace(b" 6 4\n", b" 6\n"), "needs 3 finite parameters"),
         ("cameras", lambda text: text.replace(b" 24 ", b" 0 "), "positive size and focal"),
         ("cameras", lambda text: text.replace(b" 24 ", b" 24,0 "), "line 4 is not CAMERA_ID"),
+        ("cameras", lambda text: text.replace(b" 12 ", b" %d " % 10**400), "side of more than"),
         ("cameras", lambda text: text + text, "two cameras have the same id"),
         ("images", lambda text: b"", "holds no image"),
         ("images", lambda text: text[: text.index(b".png") + 5], "it has 1 of the 4 entries"),

@@ -1,16 +1,13 @@
 """`read_points` on every format, as programs really write them, and on damaged files."""
 
 import re
-import resource
-import struct
-import tracemalloc
-import warnings
 
 import numpy as np
 import pytest
 import trimesh
 
 from jax_ext import scenes
+from tests.damage import assert_survives_damage
 from tests.scenes.clouds import ORIGIN, WRITERS, cloud, compressed
 from tests.support import data_path
 
@@ -182,40 +179,13 @@ def test_a_file_that_is_cut_short_is_refused(name, tmp_path):
             read_bytes(path, content[:length])
 
 
-def altered(content, rng):
-    """With a byte changed, a size made huge in binary or in text, or a piece taken out."""
-    at = int(rng.integers(min(len(content), 800) if rng.random() < 0.7 else len(content)))
-    numbers = list(re.finditer(rb"\d+", content[:300]))
-    match rng.integers(4 if numbers else 3):
-        case 0:
-            return content[:at] + rng.bytes(1) + content[at + 1 :]
-        case 1:
-            return (
-                content[:at] + struct.pack("<I", 2 ** rng.integers(28, 33) - 1) + content[at + 4 :]
-            )
-        case 2:
-            return content[:at] + content[at + rng.integers(1, 30) :]
-    start, end = numbers[rng.integers(len(numbers))].span()
-    return content[:start] + b"9" * rng.integers(6, 14) + content[end:]
-
-
 @pytest.mark.parametrize("name", [*WRITERS, "kitti.bin"])
-def test_an_altered_file_reads_or_gets_one_line_in_bounded_memory(name, seed, tmp_path):
-    rng, path = np.random.default_rng(seed), tmp_path / name
-    content = np.c_[XYZ, INTENSITY].tobytes()
-    content = written(tmp_path, name).read_bytes() if name in WRITERS else content
-    read_bytes(path, content)  # which imports the library
-    kilobytes = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    before = kilobytes()
-    tracemalloc.start()
-    try:
-        for _ in range(60):
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    assert read_bytes(path, altered(content, rng))["xyz"].shape[1:] == (3,)
-            except scenes.BadScene as error:
-                assert re.fullmatch(f"{re.escape(str(path))}: .{{10,400}}", str(error))
-        assert tracemalloc.get_traced_memory()[1] < 2**26
-    finally:
-        tracemalloc.stop()
-    assert kilobytes() - before < 2**17
+def test_a_damaged_file_reads_or_gets_one_line(name, seed, tmp_path):
+    path = written(tmp_path, name) if name in WRITERS else tmp_path / name
+    if name not in WRITERS:
+        np.c_[XYZ, INTENSITY].tofile(path)
+
+    def read():
+        assert scenes.read_points(path)["xyz"].shape[1:] == (3,)
+
+    assert_survives_damage(path, read, scenes.BadScene, seed)

@@ -155,7 +155,7 @@ def test_sparse_points_from_a_ply_file_keep_their_digits(form, tmp_path):
     np.testing.assert_allclose(to_file(scene, scene.points), points, rtol=0, atol=1e-5)
     assert_close(scene.point_colors, np.tile([1, 0.2, 0], (40, 1)))
     write(rows[:20])
-    assert "a.ply: is not a whole PLY" in refusal(tmp_path)
+    assert re.search("a.ply: its header.* 40 points.*, but it", refusal(tmp_path))
     trimesh.PointCloud(points).export(tmp_path / "a.ply")  # with no colours
     assert_close(scenes.read(tmp_path).point_colors, np.full((40, 3), 128 / 255))
 
@@ -205,6 +205,7 @@ def test_the_borders_tell_what_surrounds_the_subject(image, name, unbounded, bac
         (dict(frame=dict(transform_matrix=viewmats(POSES)[0].T.tolist())), "is transposed"),
         (dict(poses=POSES * np.nan), "finite numbers"),
         (dict(top=dict(fl_x=1e300)), "has a number above"),
+        (dict(top=dict(fl_x=1e-320)), "almost 0"),
         (dict(poses=POSES * 0), "holds no rotation"),
         (dict(poses=POSES[:1]), "has one frame"),
         (dict(top=dict(frames=[])), 'needs "frames"'),
