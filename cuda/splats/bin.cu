@@ -1,7 +1,9 @@
-// Listing, for each tile, the Gaussians that reach it, nearest first.
+// Tile binning: lists, for each tile, the Gaussians that overlap it, nearest first.
 //
-// The Gaussians are sorted by depth once. Their pairs with tiles are written in that order, so an
-// overflow loses the farthest, and a stable sort by the short tile number finishes the job.
+// A pair is one Gaussian with one tile that it overlaps; gsplat calls it an intersection. The
+// Gaussians are sorted by depth once, and their pairs are written in that order, so an overflow
+// loses the farthest. A stable sort by tile then keeps the depth order within each tile, and needs
+// only the few bits of a tile's number, where a combined key would need 64.
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
@@ -74,7 +76,8 @@ __global__ void __launch_bounds__(kThreads) count_tiles(Binning bins) {
 
 using Sum = cub::BlockReduce<int64_t, kThreads>;
 
-// Also gathers the counts into `ends`, in the order of depth.
+// The first half of a reduce-then-scan of the tile counts. It also gathers the counts into `ends`,
+// in the order of depth.
 __global__ void __launch_bounds__(kThreads) sum_chunks(Binning bins) {
   __shared__ Sum::TempStorage storage;
   follow_previous_kernel();
@@ -117,7 +120,7 @@ __global__ void __launch_bounds__(kThreads) scan_chunks(Binning bins, int32_t* d
   }
 }
 
-// The first of `length` sorted values that is above `bound`.
+// The index of the first of `length` sorted values that is above `bound`, as std::upper_bound.
 template <typename T>
 __device__ int first_above(const T* sorted, int length, int64_t bound) {
   int low = 0;
@@ -129,7 +132,8 @@ __device__ int first_above(const T* sorted, int length, int64_t bound) {
   return low;
 }
 
-// Threads share out the pairs, not the Gaussians, so one that fills the screen holds up nobody.
+// Each thread writes a fixed number of pairs, and finds their Gaussians by binary search. With a
+// thread for each Gaussian, one that fills the screen would stall its whole warp.
 __global__ void __launch_bounds__(kThreads) list_pairs(Binning bins, Lists pairs) {
   follow_previous_kernel();
   const int64_t first = global_thread() * kListed;
@@ -188,7 +192,7 @@ void splat_bin(Call& call) {
     return Grid{for_each_element(call, blocks_for(threads, kThreads)), kThreads};
   };
   launch(count_tiles, covering(gaussians), call.stream, bins);
-  sort_lists(call, bins.by_depth, spare, bins.kept, gaussians, 32);  // which ends where it began
+  sort_lists(call, bins.by_depth, spare, bins.kept, gaussians, 32);  // 4 passes: back in by_depth
   const Grid chunks = overlapping({Chunk<kScanStep>::blocks(call, gaussians), kThreads});
   launch(sum_chunks, chunks, call.stream, bins);
   launch(scan_chunks, chunks, call.stream, bins, call.output("dropped").as<int32_t>());

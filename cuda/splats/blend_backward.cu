@@ -1,5 +1,5 @@
-// The gradients of the blend, from back to front. A warp sums each Gaussian's over its 64 pixels,
-// and adds them all with one atomic instruction.
+// The backward pass of compositing, from back to front. A warp sums a Gaussian's gradients over its
+// 64 pixels, leaves each sum in a different lane, and adds them all with one atomic instruction.
 #include "common/fill.h"
 #include "splats/patch.cuh"
 
@@ -14,8 +14,9 @@ struct Operands {
   float *d_footprints, *d_colors;
 };
 
-// Sums each of N values over the warp, and gives every lane one of the sums. At each step two lanes
-// swap halves of what they hold, so this takes about N shuffles where N plain reductions take 5 N.
+// A warp reduce-scatter: sums each of N values over the warp, and gives every lane one of the sums.
+// At each step two lanes swap halves of what they hold, so this takes about N shuffles where N
+// plain reductions take 5 N.
 template <int kMask = kWarpSize / 2, int N>
 __device__ float scatter_sums(const float (&values)[N]) {
   if constexpr (kMask == 0) {
@@ -32,7 +33,8 @@ __device__ float scatter_sums(const float (&values)[N]) {
   }
 }
 
-// Which sum that leaves in this lane. If it is N or more, the lane holds a copy of another.
+// The index of the sum that scatter_sums leaves in this lane. If it is N or more, the lane holds a
+// copy of another.
 __device__ inline int own_sum() { return __brev(lane_id()) >> 27; }
 
 // With `in_turn`, one warp takes all four patches of a tile, which fixes the order of their sums.
@@ -57,7 +59,7 @@ __global__ void __launch_bounds__(kBlendThreads)
   for (int quarter = in_turn ? 0 : warp; quarter < (in_turn ? kPatches : warp + 1); ++quarter) {
     const Patch patch(scene, tile, quarter);
     float d_color[kPixels][kChannels] = {}, d_depth[kPixels] = {}, transmittance[kPixels] = {};
-    float behind[kPixels] = {};  // what all that lies behind adds to the loss
+    float behind[kPixels] = {};  // the Gaussians behind this one, dotted with the cotangents
     int passed[kPixels] = {};
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) {
@@ -77,7 +79,7 @@ __global__ void __launch_bounds__(kBlendThreads)
     const auto differentiate = [&](const Splat<kChannels>& splat) {
       float sums[kGeometry + kChannels];
 #pragma unroll
-      for (float& sum : sums) sum = -0.f;  // to which adding is free
+      for (float& sum : sums) sum = -0.f;  // -0 + x is x, so the first add compiles away
       float across = -0.f, along = -0.f, dx;
 #pragma unroll
       for (int i = 0; i < kPixels; ++i) {

@@ -49,9 +49,9 @@ struct Interval {
   float low, high;
 };
 
-// Where a footprint's alpha reaches 1 / 255, widened a little against rounding. Its sums are spelt
-// as intrinsics so that every kernel rounds them alike: pairs are counted in one and listed in
-// another.
+// Where a footprint's alpha reaches 1 / 255, widened a little against rounding. Its arithmetic uses
+// intrinsics, which the compiler may not fuse differently from one kernel to the next: pairs are
+// counted in one kernel and listed in another, and the two must agree.
 class Ellipse {
  public:
   Ellipse() = default;

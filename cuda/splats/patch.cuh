@@ -67,7 +67,8 @@ struct alignas(16) Splat {
   int id;
 };
 
-// A splat at one pixel. Both passes must round this alike, to agree on what is skipped.
+// A splat evaluated at one pixel. The forward and backward passes must round it identically, or
+// they could disagree on whether its alpha is below the threshold.
 struct Sample {
   float dx, dy, across, along, alpha;  // alpha is not yet capped
 
@@ -108,7 +109,7 @@ struct Patch {
 
 // Calls `visit(splat)` for the first `length` entries that reach the patch, forwards if
 // `kDirection` is 1 and backwards if it is -1, for as long as `unfinished()` holds in any lane. The
-// ids are read two rounds ahead and the Gaussians one, so that a long list does not wait on memory.
+// ids are read two rounds ahead and the Gaussians one, as a prefetch that hides memory latency.
 template <int kDirection, int kChannels, typename Visit, typename Unfinished>
 __device__ void walk(const Scene& scene, const Patch& patch, int length, Visit&& visit,
                      Unfinished&& unfinished) {

@@ -1,5 +1,5 @@
-// Projecting Gaussians and evaluating their colours. One that is unseen is read only as far as
-// needed.
+// Projecting Gaussians and evaluating their colours. A culled Gaussian returns early, so its
+// remaining arrays are never read.
 #include "splats/projection.cuh"
 
 namespace jax_ext::splats {

@@ -114,7 +114,7 @@ __device__ inline void store_camera_part(const Camera& own, float* parts) {
 
 template <int kDegree>
 __global__ void __launch_bounds__(kProjectThreads) pull_gaussians(World world, Operands given) {
-  // The coefficients' gradient goes through shared memory, so that it is written in whole lines.
+  // The coefficients' gradient goes through shared memory, so that its writes are coalesced.
   constexpr int kFloats = 3 * harmonics_up_to(kDegree);
   __shared__ float d_coefficients[kProjectThreads][kFloats | 1];
   for (int i = 0; i < kFloats; ++i) d_coefficients[threadIdx.x][i] = 0;

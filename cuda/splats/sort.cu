@@ -1,4 +1,5 @@
-// Each pass counts the digits of every chunk, scans those counts, and moves the entries.
+// A least-significant-digit radix sort. Each pass builds a histogram of the digits in every chunk,
+// scans the histograms, and scatters the entries to their places.
 #include <cub/block/block_scan.cuh>
 
 #include "splats/sort.cuh"
@@ -84,8 +85,8 @@ __device__ inline unsigned lanes_alike(int digit, bool present) {
   return alike;
 }
 
-// Thread d keeps the books of digit d. Entries are ordered in shared memory first, so that those
-// with one digit are written together.
+// The scatter. Thread d holds the output offset of digit d. Entries are ordered in shared memory
+// first, so that the writes of each digit are coalesced.
 __global__ void __launch_bounds__(kThreads) move_entries(Pass pass) {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage storage;
@@ -116,7 +117,7 @@ __global__ void __launch_bounds__(kThreads) move_entries(Pass pass) {
       __syncwarp();
       ranks[i] = own_places[digit] + __popc(alike & ((1u << lane_id()) - 1));
       __syncwarp();
-      if (alike >> lane_id() == 1) own_places[digit] = ranks[i] + 1;  // the last of them
+      if (alike >> lane_id() == 1) own_places[digit] = ranks[i] + 1;  // the last such lane
     }
     __syncthreads();
 

@@ -22,7 +22,9 @@ inline int sort_passes(int bits) { return ceil_div(bits, 8); }
 void sort_lists(const Call& call, Lists from, Lists spare, int32_t* lengths, int64_t capacity,
                 int bits);
 
-// A list of any length is shared by a fixed number of blocks, in whole multiples of `kStep`.
+// A chunk is the part of a list that one block handles, in whole multiples of `kStep`. The host
+// does not know the list's length, so the number of blocks is fixed and each works out its own
+// range.
 constexpr int kMostChunks = 512;
 
 template <int kStep>

@@ -1,4 +1,10 @@
-"""3D Gaussian splatting: the rasteriser, densification and PLY files."""
+"""3D Gaussian splatting: the rasteriser, densification and PLY files.
+
+`rasterize` draws Gaussians from one camera, with gradients. `Gaussians` holds a trainable scene in
+a fixed number of slots, so that a whole training step, with `adam` and with `Adaptive` or `MCMC`
+densification, compiles to one program. `read_ply` and `write_ply` exchange scenes with viewers and
+other trainers.
+"""
 
 from jax_ext.splats._adaptive import Adaptive, Statistics, densify, reset_opacities
 from jax_ext.splats._gaussians import Gaussians

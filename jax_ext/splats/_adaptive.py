@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,30 +20,43 @@ SHRINK = 1.6  # of the two halves of a split
 
 @container
 class Statistics(NamedTuple):
-    """What `densify` decides by, gathered over the steps since it last ran.
+    """The screen-space gradients that `densify` uses, summed over the steps since it last ran.
 
     Attributes:
-      gradients: `[N]`, the sum of the lengths of each Gaussian's screen-space gradients, in units
+      gradients: the sum of the norms of each Gaussian's screen-space gradients, in units
         where the image spans -1 to 1.
-      views: `[N]`, in how many views it was seen.
+      views: the number of views in which each Gaussian was visible.
     """
 
-    gradients: Array
-    views: Array
+    gradients: Annotated[Array, "slots"]
+    views: Annotated[Array, "slots"]
 
     @classmethod
     def zeros(cls, capacity: int) -> "Statistics":
+        """Empty statistics for `capacity` slots."""
         return cls(jnp.zeros(capacity, np.float32), jnp.zeros(capacity, np.float32))
 
-    def updated(self, d_offsets: Array, radii: Array, width: int, height: int) -> "Statistics":
-        """Adds one step.
+    def updated(
+        self,
+        d_offsets: Annotated[Array, "*cameras slots 2"],
+        radii: Annotated[Array, "*cameras slots 2"],
+        width: int,
+        height: int,
+    ) -> "Statistics":
+        """Adds the gradients of one training step.
 
         Args:
-          d_offsets: `[..., N, 2]`, the gradient of the `offsets` of `rasterize`. With leading axes
+          d_offsets: the gradient of the `offsets` of `rasterize`. With leading axes
             of cameras, the loss must be their mean.
-          radii: `[..., N, 2]`, from the same call.
+          radii: the `radii` from the same call.
           width: of the images.
           height: of the images.
+
+        Returns:
+          The new sums.
+
+        Raises:
+          ValueError: if a shape does not match the number of slots.
         """
         op = "Statistics.updated"
         checks.shape(op, "radii", radii, [..., len(self.views), 2])
@@ -65,22 +78,28 @@ def densify(
     split_scale: Any = 0.01,
     min_opacity: Any = 0.005,
     max_scale: Any = math.inf,
-) -> tuple[Gaussians, Any, Array]:
+) -> tuple[Gaussians, Any, Annotated[Array, ""]]:
     """Prunes Gaussians, and then clones or splits those with large screen-space gradients.
+
+    This is one round of the adaptive density control of Kerbl et al. (2023).
 
     Args:
       key: a JAX random key.
       gaussians: the scene.
       optimizer_state: any pytree. Every `Gaussians` in it gets zeros in the rows that change.
-      statistics: start again from `Statistics.zeros` afterwards.
+      statistics: the gradients since the last round. Start again from `Statistics.zeros` after it.
       threshold: the mean gradient above which a Gaussian becomes two.
-      split_scale: one whose largest scale is above this is split, and a smaller one is cloned.
-      min_opacity: one that is fainter is pruned.
-      max_scale: one that is larger is pruned.
+      split_scale: such a Gaussian is split if its largest scale is above this, and else cloned.
+      min_opacity: a Gaussian with a lower opacity is pruned.
+      max_scale: a Gaussian whose largest scale is above this is pruned.
 
     Returns:
       The Gaussians, the optimiser's state, and `dropped`: how many found no free slot to grow
       into. Those with the largest gradients are served first.
+
+    Raises:
+      TypeError: if the optimiser's state has a row for each slot, but not inside a `Gaussians`.
+      ValueError: if `statistics` is for another number of slots.
     """
     checks.shape("densify", "statistics.views", statistics.views, [gaussians.capacity])
     largest, slots = gaussians.scales.max(-1), jnp.arange(gaussians.capacity)
@@ -89,11 +108,11 @@ def densify(
     wanting = kept & (need > threshold)
     served = jnp.minimum(wanting.sum(), (~kept).sum())
 
-    # The n-th free slot takes a copy of the n-th neediest Gaussian.
-    neediest, turn = jnp.argsort(jnp.where(wanting, -need, jnp.inf)), jnp.cumsum(~kept) - 1
+    # The n-th free slot takes a copy of the n-th Gaussian, in order of falling gradient.
+    by_gradient, turn = jnp.argsort(jnp.where(wanting, -need, jnp.inf)), jnp.cumsum(~kept) - 1
     born = ~kept & (turn < served)
-    sources = jnp.where(born, neediest[turn], slots)
-    split = jnp.zeros_like(kept).at[neediest].set(slots < served) & (largest > split_scale)
+    sources = jnp.where(born, by_gradient[turn], slots)
+    split = jnp.zeros_like(kept).at[by_gradient].set(slots < served) & (largest > split_scale)
     g, split = jax.tree.map(lambda x: jnp.asarray(x)[sources], (gaussians, split))
 
     noise = jax.random.normal(key, g.means.shape, g.means.dtype)
@@ -108,7 +127,19 @@ def densify(
 def reset_opacities(
     gaussians: Gaussians, optimizer_state: Any, *, opacity: float = 0.01
 ) -> tuple[Gaussians, Any]:
-    """Lowers every opacity to at most `opacity`, and clears the optimiser's state for them."""
+    """Lowers every opacity to at most `opacity`, and clears the optimiser's state for them.
+
+    Args:
+      gaussians: the scene.
+      optimizer_state: any pytree. Every `Gaussians` in it gets zeros for `logit_opacities`.
+      opacity: the ceiling, between 0 and 1.
+
+    Returns:
+      The Gaussians and the optimiser's state.
+
+    Raises:
+      TypeError: if the optimiser's state has a row for each slot, but not inside a `Gaussians`.
+    """
     logits = jnp.minimum(gaussians.logit_opacities, math.log(opacity / (1 - opacity)))
     state = forget(optimizer_state, jnp.ones(gaussians.capacity, bool), "logit_opacities")
     return gaussians.replace(logit_opacities=logits), state
@@ -116,16 +147,22 @@ def reset_opacities(
 
 @dataclasses.dataclass(frozen=True)
 class Adaptive:
-    """The schedule of adaptive density control. Call it after each update, inside `jit`.
+    """The schedule of adaptive density control, as in Kerbl et al. (2023).
+
+    Call it after each update, inside `jit`. It runs `densify` and `reset_opacities` when due.
 
     Attributes:
       scene_scale: about the radius of the cameras' positions; `split_scale` and `max_scale` are in
         its units.
-      start: it densifies at each multiple of `every` after `start` and before `stop`.
-      reset_every: it resets opacities at each multiple of this before `stop`. Gaussians are pruned
-        for their size only after the first reset.
-
-    The rest are as for `densify`.
+      start: densification begins after this step.
+      stop: densification and opacity resets end before this step.
+      every: the number of steps between rounds of densification.
+      reset_every: the number of steps between opacity resets, which lower opacities to twice
+        `min_opacity`. Gaussians are pruned for their size only after the first reset.
+      threshold: the mean screen-space gradient above which a Gaussian becomes two.
+      split_scale: such a Gaussian is split if its largest scale is above this, and else cloned.
+      min_opacity: a Gaussian with a lower opacity is pruned.
+      max_scale: a Gaussian whose largest scale is above this is pruned.
     """
 
     scene_scale: float = 1.0
@@ -146,7 +183,18 @@ class Adaptive:
         optimizer_state: Any,
         statistics: Statistics,
     ) -> tuple[Gaussians, Any, Statistics]:
-        """`step` counts the updates so far, from 1, and may be traced."""
+        """Densifies and resets opacities, if either is due at this step.
+
+        Args:
+          step: the number of updates so far, from 1. It may be traced.
+          key: a JAX random key, which should differ at each step.
+          gaussians: the scene after the update.
+          optimizer_state: any pytree. Every `Gaussians` in it gets zeros in the rows that change.
+          statistics: the sums so far, with this step included.
+
+        Returns:
+          The Gaussians, the optimiser's state, and the statistics, which restart after each round.
+        """
 
         def grow(g: Gaussians, state: Any, statistics: Statistics) -> Any:
             limit = jnp.where(step > self.reset_every, self.max_scale * self.scene_scale, jnp.inf)

@@ -19,9 +19,9 @@ from jax_ext.splats._footprints import LEAST_ALPHA, TILE, UNSEEN, Footprints, ti
 
 MOST_ALPHA, LEAST_TRANSMITTANCE = 0.999, 1e-4
 CHUNK = 16  # entries of one tile's list
-STEPS, FEWEST_CHUNKS, MOST_CHUNKS = 256, 16, 256  # the scan's aim, and the limits of one step
+STEPS, FEWEST_CHUNKS, MOST_CHUNKS = 256, 16, 256  # target scan length; chunks in a step
 
-_exactly = functools.partial(jnp.einsum, precision="highest")
+_full_precision = functools.partial(jnp.einsum, precision="highest")
 
 
 class _Chunks(NamedTuple):
@@ -59,9 +59,9 @@ def _composite(across: int, carried: Array, last_tile: Array, chunks: _Chunks) -
     alpha = jnp.where(alpha < LEAST_ALPHA, 0, jnp.where(alpha > MOST_ALPHA, MOST_ALPHA, alpha))
 
     # Running sums are products with triangular matrices, which are far faster than scans on a CPU.
-    logs = _exactly("spg,hg->sph", jnp.log(1 - alpha), jnp.tri(CHUNK, dtype=alpha.dtype))
+    logs = _full_precision("spg,hg->sph", jnp.log(1 - alpha), jnp.tri(CHUNK, dtype=alpha.dtype))
     earlier = jnp.tril(chunks.tile[:, None] == chunks.tile, -1).astype(alpha.dtype)
-    entering = _exactly("st,tp->sp", earlier, logs[..., -1])
+    entering = _full_precision("st,tp->sp", earlier, logs[..., -1])
     entering += jnp.where(chunks.tile[:, None] == last_tile, carried, 0)
     after = jnp.exp(logs + entering[..., None])
     passes = listed & (after > LEAST_TRANSMITTANCE)
@@ -69,7 +69,7 @@ def _composite(across: int, carried: Array, last_tile: Array, chunks: _Chunks) -
 
     depth = f.depth[:, 0, :, None]
     values = jnp.concatenate([chunks.colors, depth, jnp.ones_like(depth)], -1)
-    sums = _exactly("spg,sgc->spc", weights, values), passes.sum(-1, np.int32)
+    sums = _full_precision("spg,sgc->spc", weights, values), passes.sum(-1, np.int32)
     return entering[-1] + logs[-1, :, -1], sums
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -24,29 +24,32 @@ NEIGHBOURS = 3
 @container
 @dataclasses.dataclass(frozen=True, eq=False)
 class Gaussians:
-    """N slots for Gaussians, as a pytree of floats that `jax.grad` and Optax take as it is.
+    """A trainable scene, as a pytree of floats that `jax.grad` and Optax take as it is.
+
+    It has a fixed number of slots, so that densification changes no shape. A slot is either alive
+    or free, and a free slot is never drawn.
 
     Attributes:
-      means: `[N, 3]`.
-      quats: `[N, 4]`, as wxyz, of any length.
-      log_scales: `[N, 3]`.
-      logit_opacities: `[N]`.
-      harmonics: `[N, (degree + 1)**2, 3]`.
-      mask: `[N]`, 1 for the living and 0 for a free slot. Its gradient is always 0.
+      means: the centres.
+      quats: the rotations, as wxyz quaternions. They need not be normalised.
+      log_scales: the logarithms of the standard deviations along each Gaussian's own axes.
+      logit_opacities: the opacities before the sigmoid.
+      harmonics: `(degree + 1)**2` coefficients of spherical harmonics for red, green and blue.
+      mask: 1 for a slot that is alive and 0 for a free one. Its gradient is always 0.
     """
 
-    means: Any
-    quats: Any
-    log_scales: Any
-    logit_opacities: Any
-    harmonics: Any
-    mask: Any
+    means: Annotated[Any, "slots 3"]
+    quats: Annotated[Any, "slots 4"]
+    log_scales: Annotated[Any, "slots 3"]
+    logit_opacities: Annotated[Any, "slots"]
+    harmonics: Annotated[Any, "slots coefficients 3"]
+    mask: Annotated[Any, "slots"]
 
     @classmethod
     def from_points(
         cls,
-        points: ArrayLike,
-        colors: ArrayLike = 0.5,
+        points: Annotated[ArrayLike, "points 3"],
+        colors: Annotated[ArrayLike, "#points #3"] = 0.5,
         *,
         capacity: int | None = None,
         sh_degree: int = 3,
@@ -55,11 +58,18 @@ class Gaussians:
         """A round Gaussian at each point, as wide as the distance to its three nearest neighbours.
 
         Args:
-          points: `[P, 3]`. A row with NaN or inf leaves its slot free.
-          colors: `[P, 3]`, `[3]` or a number, as floats from 0 to 1.
-          capacity: N, which is static and at least P. The default is P.
-          sh_degree: from 0 to 4. Only the constant harmonic starts at other than 0.
-          opacity: between 0 and 1.
+          points: the centres. A row with NaN or inf leaves its slot free.
+          colors: RGB from 0 to 1, for each point or for all, or one grey level.
+          capacity: the static number of slots. It is at least the number of points, which is the
+            default.
+          sh_degree: from 0 to 4. The harmonics above degree 0 start at zero.
+          opacity: the initial opacity, between 0 and 1.
+
+        Returns:
+          Gaussians in at least float32, with the free slots after the points.
+
+        Raises:
+          ValueError: if a shape is wrong, or an option is out of range.
         """
         op = "Gaussians.from_points"
         (xyz,), (rgb,) = checks.floats(op, points=points), checks.floats(op, colors=colors)
@@ -91,41 +101,56 @@ class Gaussians:
 
     @property
     def capacity(self) -> int:
+        """The number of slots, alive or free."""
         return self.mask.shape[0]
 
     @property
     def sh_degree(self) -> int:
+        """The degree of the spherical harmonics."""
         return math.isqrt(self.harmonics.shape[1]) - 1
 
     @property
-    def alive(self) -> Array:
-        """`[N]`, as booleans."""
+    def alive(self) -> Annotated[Array, "slots"]:
+        """Whether each slot holds a Gaussian."""
         return self.mask > 0
 
     @property
-    def scales(self) -> Array:
+    def scales(self) -> Annotated[Array, "slots 3"]:
+        """The standard deviations along each Gaussian's own axes."""
         return jnp.exp(self.log_scales)
 
     @property
-    def opacities(self) -> Array:
-        """`[N]`, which is 0 in a free slot."""
+    def opacities(self) -> Annotated[Array, "slots"]:
+        """The opacities from 0 to 1, with 0 in a free slot."""
         return jnp.where(self.alive, jax.nn.sigmoid(self.logit_opacities), 0)
 
-    def activated(self) -> tuple[Array, Array, Array, Array, Array]:
-        """The first five arguments of `rasterize`, which then needs `sh_degree`."""
+    def activated(
+        self,
+    ) -> tuple[
+        Annotated[Array, "slots 3"],
+        Annotated[Array, "slots 4"],
+        Annotated[Array, "slots 3"],
+        Annotated[Array, "slots"],
+        Annotated[Array, "slots coefficients 3"],
+    ]:
+        """The means, quats, scales, opacities and colors for `rasterize`. Pass `sh_degree` too."""
         return self.means, self.quats, self.scales, self.opacities, self.harmonics
 
     def replace(self, **arrays: Any) -> "Gaussians":
+        """A copy in which the named fields are replaced."""
         return dataclasses.replace(self, **arrays)
 
-    def transformed(self, matrix: ArrayLike) -> "Gaussians":
+    def transformed(self, matrix: Annotated[ArrayLike, "4 4"]) -> "Gaussians":
         """The same scene in other coordinates, with its harmonics rotated. It runs on the host.
 
         Args:
-          matrix: `[4, 4]`, which rotates, scales evenly and shifts, such as `Scene.to_world`.
+          matrix: a similarity transform, such as `Scene.to_world`.
 
         Returns:
-          NumPy arrays. The means are float64, so that map coordinates stay exact.
+          Gaussians of NumPy arrays. The means are float64, so that map coordinates stay exact.
+
+        Raises:
+          ValueError: if `matrix` shears, mirrors or scales unevenly.
         """
         op, matrix = "Gaussians.transformed", np.asarray(matrix, np.float64)
         checks.shape(op, "matrix", matrix, [4, 4])

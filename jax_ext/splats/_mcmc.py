@@ -1,7 +1,7 @@
 """After Kheradmand et al., "3D Gaussian Splatting as Markov Chain Monte Carlo" (2024)."""
 
 import dataclasses
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ MOST_OPACITY = 1 - 1e-6
 _RADII = np.linspace(-6, 6, 49, dtype=np.float32)  # standard deviations, for the trapezoid rule
 
 
-def _shared_out(opacities: Array, copies: Array) -> tuple[Array, Array]:
+def _split_evenly(opacities: Array, copies: Array) -> tuple[Array, Array]:
     """The opacity and the factor on scale with which so many copies look like the one Gaussian.
 
     They match its peak, and its integral along a line through the centre. The paper expands that
@@ -38,14 +38,21 @@ def relocate(
 ) -> tuple[Gaussians, Any]:
     """Moves faint Gaussians onto others, chosen by opacity, and adds more in the same way.
 
-    The copies of a Gaussian share out its opacity and shrink, so the image hardly changes.
+    This is the relocation of Kheradmand et al. (2024). The copies of a Gaussian divide its opacity
+    and shrink, so the image hardly changes.
 
     Args:
       key: a JAX random key.
       gaussians: the scene.
       optimizer_state: any pytree. Every `Gaussians` in it gets zeros in the rows that change.
-      min_opacity: one that is no more opaque than this is moved.
-      growth: the share by which the number of Gaussians grows, until no slot is free.
+      min_opacity: a Gaussian with at most this opacity is moved.
+      growth: the fraction by which the number of Gaussians grows, until no slot is free.
+
+    Returns:
+      The Gaussians and the optimiser's state.
+
+    Raises:
+      TypeError: if the optimiser's state has a row for each slot, but not inside a `Gaussians`.
     """
     alive, slots = gaussians.alive, jnp.arange(gaussians.capacity)
     weights = jnp.where(gaussians.opacities > min_opacity, gaussians.opacities, 0)
@@ -56,7 +63,9 @@ def relocate(
     copies = jnp.bincount(sources, length=len(slots))[sources]
 
     g = jax.tree.map(lambda x: jnp.asarray(x)[sources], gaussians)
-    opacities, factors = _shared_out(g.opacities.clip(max=MOST_OPACITY), copies.astype(np.float32))
+    opacities, factors = _split_evenly(
+        g.opacities.clip(max=MOST_OPACITY), copies.astype(np.float32)
+    )
     logits = jax.scipy.special.logit(opacities.clip(min_opacity, MOST_OPACITY))
     g = g.replace(
         logit_opacities=select(copies > 1, logits, g.logit_opacities),
@@ -66,7 +75,19 @@ def relocate(
 
 
 def perturb(key: Array, gaussians: Gaussians, amount: Any) -> Gaussians:
-    """Moves each very faint Gaussian by `amount` times its covariance times normal noise."""
+    """Adds the position noise of Kheradmand et al. (2024), which lets faint Gaussians explore.
+
+    Each mean moves by `amount * sigmoid(100 * (0.005 - opacity))` times its covariance times
+    standard normal noise, so opaque Gaussians stay where they are.
+
+    Args:
+      key: a JAX random key.
+      gaussians: the scene.
+      amount: the strength of the noise. It may be traced.
+
+    Returns:
+      The Gaussians with their new means.
+    """
     g = gaussians
     noise = _rotations.rotate_back(g.quats, jax.random.normal(key, g.means.shape, g.means.dtype))
     gate = amount * jax.nn.sigmoid(100 * (0.005 - g.opacities))
@@ -76,17 +97,21 @@ def perturb(key: Array, gaussians: Gaussians, amount: Any) -> Gaussians:
 
 @dataclasses.dataclass(frozen=True)
 class MCMC:
-    """The schedule of MCMC densification. Call it after each update, inside `jit`.
+    """The schedule of MCMC densification, as in Kheradmand et al. (2024).
+
+    Call it after each update, inside `jit`, and add its `penalty` to the loss.
 
     Attributes:
       steps: the length of the run. The noise falls as the means' learning rate does in `adam`.
       scene_scale: about the radius of the cameras' positions.
-      start: it relocates at each multiple of `every` after `start`, for five sixths of the run.
-      noise: multiplies the means' learning rate, for `perturb`.
-      opacity_weight: of the mean opacity, in `penalty`.
-      scale_weight: of the mean scale, likewise.
-
-    The rest are as for `relocate`.
+      start: relocation begins after this step, and ends five sixths of the way through the run.
+      every: the number of steps between relocations.
+      growth: the fraction by which each relocation adds Gaussians, until no slot is free.
+      min_opacity: a Gaussian with at most this opacity is relocated.
+      noise: the `amount` of `perturb` is this times the means' learning rate in a scene of radius
+        1, divided by `scene_scale`.
+      opacity_weight: the weight of the mean opacity in `penalty`.
+      scale_weight: the weight in `penalty` of the mean scale, in units of `scene_scale`.
     """
 
     steps: Any
@@ -99,8 +124,8 @@ class MCMC:
     opacity_weight: float = 0.01
     scale_weight: float = 0.01
 
-    def penalty(self, gaussians: Gaussians) -> Array:
-        """Add this to the loss. It fades the Gaussians that explain nothing, so that they move."""
+    def penalty(self, gaussians: Gaussians) -> Annotated[Array, ""]:
+        """The regulariser to add to the loss. It fades unneeded Gaussians, which then relocate."""
         sizes = jnp.where(gaussians.alive, gaussians.scales.mean(-1), 0) / self.scene_scale
         each = self.opacity_weight * gaussians.opacities + self.scale_weight * sizes
         return each.sum() / gaussians.alive.sum(dtype=each.dtype).clip(1)
@@ -108,7 +133,17 @@ class MCMC:
     def __call__(
         self, step: Any, key: Array, gaussians: Gaussians, optimizer_state: Any
     ) -> tuple[Gaussians, Any]:
-        """`step` counts the updates so far, from 1, and may be traced."""
+        """Relocates Gaussians if that is due at this step, and then perturbs them.
+
+        Args:
+          step: the number of updates so far, from 1. It may be traced.
+          key: a JAX random key, which should differ at each step.
+          gaussians: the scene after the update.
+          optimizer_state: any pytree. Every `Gaussians` in it gets zeros in the rows that change.
+
+        Returns:
+          The Gaussians and the optimiser's state.
+        """
         choice_key, noise_key = jax.random.split(key)
         due = (step > self.start) & (step < self.steps // 6 * 5) & (step % self.every == 0)
         options = dict(min_opacity=self.min_opacity, growth=self.growth)

@@ -1,4 +1,4 @@
-"""The usual optimiser for Gaussians, and mending any optimiser's state when slots change hands."""
+"""The usual optimiser for Gaussians, and resetting an optimiser's state for reused slots."""
 
 from typing import Any
 
@@ -23,6 +23,12 @@ def adam(steps: Any, *, scene_scale: float = 1.0, rate: float = 1.0, sh_every: A
       scene_scale: about the radius of the cameras' positions. The means' rate is in proportion.
       rate: multiplies every learning rate.
       sh_every: each higher degree of the harmonics starts to learn after so many more steps.
+
+    Returns:
+      An `optax.GradientTransformation` whose parameters are a `Gaussians`.
+
+    Raises:
+      ImportError: if Optax is not installed.
     """
     import optax  # which only training needs
 
@@ -50,7 +56,7 @@ def forget(state: Any, rows: Array, field: str | None = None) -> Any:
     def zeroed(x: Any) -> Any:
         return select(rows, 0, x) if x.shape[:1] == rows.shape else x
 
-    def mended(node: Any) -> Any:
+    def reset(node: Any) -> Any:
         if not isinstance(node, Gaussians):
             return node
         names = [field] if field else vars(node)
@@ -63,4 +69,4 @@ def forget(state: Any, rows: Array, field: str | None = None) -> Any:
             "the optimiser's state has a row for each Gaussian but holds no Gaussians, so it "
             "cannot be mended; initialise the optimiser on a pytree that contains the Gaussians"
         )
-    return jax.tree.map(mended, state, is_leaf=is_gaussians)
+    return jax.tree.map(reset, state, is_leaf=is_gaussians)

@@ -2,13 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
 from jax_ext._core import checks
-from jax_ext.scenes import BadScene
+from jax_ext.scenes import BadScene, read_points
 from jax_ext.splats._gaussians import Gaussians
 from jax_ext.splats._rasterize import MOST_DEGREE
 
@@ -31,37 +30,26 @@ def _columns(rest: int) -> dict[str, list[str]]:
     )
 
 
-def _vertices(path: Path) -> dict[str, Any]:
-    """trimesh's record of the element "vertex": its `length`, `properties` and `data`."""
-    try:
-        from trimesh.exchange.ply import load_ply
-    except ImportError as error:
-        raise ImportError('read_ply needs trimesh: run pip install ".[scenes]"') from error
-    try:
-        with path.open("rb") as file:
-            elements = load_ply(file, skip_materials=True)["metadata"]["_ply_raw"]
-    except OSError as error:
-        raise BadScene(f"{path}: {error.strerror}") from None
-    except Exception as error:  # trimesh raises many kinds on a damaged file
-        if "packed_position" in path.open("rb").read(4096).decode("latin-1"):
-            raise BadScene(f"{path}: is a compressed PLY; export it uncompressed") from None
-        raise BadScene(f"{path}: is truncated, damaged or not a PLY file ({error})") from None
-    return elements.get("vertex", dict(length=0, properties={}))
-
-
 def read_ply(path: str | os.PathLike[str]) -> Gaussians:
     """Reads Gaussians, by the names of their properties, from a binary or text PLY file.
 
-    The harmonics may have any degree from 0 to 4. The arrays are NumPy's, in float32; the means are
-    float64 if the file's are.
+    Properties that the format does not define, such as normals, are ignored.
+
+    Args:
+      path: the file. Its spherical harmonics may have any degree from 0 to 4.
+
+    Returns:
+      `Gaussians` of NumPy arrays, with every slot alive. They are float32, except that the means
+      are float64 if the file has that precision.
 
     Raises:
-      jax_ext.scenes.BadScene: if the file is damaged, or holds no Gaussians.
+      jax_ext.scenes.BadScene: if the file is missing, damaged or compressed, or holds no Gaussians.
+      ImportError: if the extra `scenes` is not installed.
     """
-    vertices = _vertices(path := Path(path))
-    count, properties = vertices["length"], vertices["properties"]
+    properties = read_points(path)
+    means, count = properties["xyz"], len(properties["xyz"])
     rest = sum(name.startswith("f_rest_") for name in properties)
-    columns = _columns(rest)
+    columns = {key: names for key, names in _columns(rest).items() if key != "means"}
     if missing := [name for names in columns.values() for name in names if name not in properties]:
         raise BadScene(f"{path}: holds no Gaussians: its vertices lack {', '.join(missing[:4])}")
     if count < 1:
@@ -69,21 +57,18 @@ def read_ply(path: str | os.PathLike[str]) -> Gaussians:
     if rest not in [3 * degree * (degree + 2) for degree in range(MOST_DEGREE + 1)]:
         raise BadScene(f"{path}: has {rest} f_rest properties, which fit no degree from 0 to 4")
 
-    def table(names: list[str], dtype: Any) -> np.ndarray:
-        try:
-            found = [np.asarray(vertices["data"][name], dtype).reshape(count) for name in names]
-        except (KeyError, TypeError, ValueError):
-            raise BadScene(f"{path}: is truncated or damaged: it claims {count} vertices") from None
-        return np.array(found, dtype).reshape(len(names), count).T
+    def table(names: list[str]) -> np.ndarray:
+        if odd := [name for name in names if properties[name].shape != (count,)]:
+            raise BadScene(f"{path}: holds no Gaussians: {odd[0]} is not one number a vertex")
+        with np.errstate(over="ignore"):  # inf makes a Gaussian unseen
+            found = np.array([properties.pop(name) for name in names], np.float32)
+        return found.reshape(len(names), count).T
 
-    wide = np.float64 if properties["x"].endswith("f8") else np.float32
-    x = {
-        key: table(names, wide if key == "means" else np.float32) for key, names in columns.items()
-    }
+    x = {key: table(names) for key, names in columns.items()}
     by_channel = x.pop("rest").reshape(count, 3, -1).mT
     x["harmonics"] = np.concatenate([x.pop("constant")[:, None], by_channel], 1)
     x["logit_opacities"] = x["logit_opacities"][:, 0]
-    return Gaussians(**x, mask=np.ones(count, np.float32))
+    return Gaussians(means=means, **x, mask=np.ones(count, np.float32))
 
 
 def write_ply(path: str | os.PathLike[str], gaussians: Gaussians) -> None:
@@ -91,6 +76,13 @@ def write_ply(path: str | os.PathLike[str], gaussians: Gaussians) -> None:
 
     Means in float64 that float32 would visibly round, as in map coordinates, are written as
     doubles, with a warning: some viewers cannot read those.
+
+    Args:
+      path: the file, which is replaced if it exists.
+      gaussians: the scene. Free slots are left out.
+
+    Raises:
+      OSError: if the file cannot be written.
     """
     alive = np.asarray(gaussians.alive)
     g = jax.tree.map(lambda x: np.asarray(x)[alive], gaussians)

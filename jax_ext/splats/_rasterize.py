@@ -1,7 +1,7 @@
 """Drawing 3D Gaussians: project them, list them by tile, and blend."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,20 +27,20 @@ class Rasterized(NamedTuple):
     """One camera's view of the Gaussians.
 
     Attributes:
-      color: `[H, W, C]`, over the background if there is one.
-      opacity: `[H, W]`.
-      depth: `[H, W]`, the weighted sum of the Gaussians' z in the camera's frame.
-      expected_depth: `[H, W]`, which is `depth / max(opacity, 1e-10)`.
-      radii: `[N, 2]`, each Gaussian's half width and half height in pixels; 0 where it is unseen.
+      color: the image, composited over the background if there is one.
+      opacity: the accumulated alpha, which is 1 minus the transmittance.
+      depth: the weighted sum of the Gaussians' z in the camera's frame.
+      expected_depth: `depth / max(opacity, 1e-10)`.
+      radii: each Gaussian's half width and half height in pixels; 0 where it is unseen.
       dropped: how many pairs of a Gaussian and a tile did not fit. It saturates at 2**31 - 1.
     """
 
-    color: Array
-    opacity: Array
-    depth: Array
-    expected_depth: Array
-    radii: Array
-    dropped: Array
+    color: Annotated[Array, "height width channels"]
+    opacity: Annotated[Array, "height width"]
+    depth: Annotated[Array, "height width"]
+    expected_depth: Annotated[Array, "height width"]
+    radii: Annotated[Array, "gaussians 2"]
+    dropped: Annotated[Array, ""]
 
 
 def _checked(given: dict[str, Any], sh_degree: int | None) -> dict[str, Array]:
@@ -80,22 +80,22 @@ def _checked(given: dict[str, Any], sh_degree: int | None) -> dict[str, Array]:
     "means", "quats", "scales", "opacities", "colors", "viewmat", "K", "background", "offsets"
 )
 def rasterize(
-    means: ArrayLike,
-    quats: ArrayLike,
-    scales: ArrayLike,
-    opacities: ArrayLike,
-    colors: ArrayLike,
-    viewmat: ArrayLike,
-    K: ArrayLike,
+    means: Annotated[ArrayLike, "gaussians 3"],
+    quats: Annotated[ArrayLike, "gaussians 4"],
+    scales: Annotated[ArrayLike, "gaussians 3"],
+    opacities: Annotated[ArrayLike, "gaussians"],
+    colors: Annotated[ArrayLike, "gaussians *coefficients channels"],
+    viewmat: Annotated[ArrayLike, "4 4"],
+    K: Annotated[ArrayLike, "3 3"],
     width: int,
     height: int,
     *,
     capacity: int,
     sh_degree: int | None = None,
-    background: ArrayLike | None = None,
+    background: Annotated[ArrayLike, "#height #width #channels"] | None = None,
     antialiased: bool = False,
     near: float = 0.01,
-    offsets: ArrayLike | None = None,
+    offsets: Annotated[ArrayLike, "gaussians 2"] | None = None,
     on_overflow: OnOverflow = "warn",
     deterministic: bool = False,
     implementation: Implementation = None,
@@ -110,29 +110,39 @@ def rasterize(
     1 / 255, it holds NaN, inf or a zero quaternion, or the box of its radii misses the image.
 
     Args:
-      means: `[N, 3]`, in the world.
-      quats: `[N, 4]`, as wxyz, of any length.
-      scales: `[N, 3]`, standard deviations, not their logarithms.
-      opacities: `[N]`, from 0 to 1, not logits.
+      means: the centres, in the world.
+      quats: the rotations, as wxyz quaternions. They need not be normalised.
+      scales: standard deviations, not their logarithms.
+      opacities: from 0 to 1, not logits.
       colors: `[N, C]` with any C; or, with `sh_degree`, `[N, K, 3]` coefficients of spherical
         harmonics, of which the first `(sh_degree + 1)**2` are used.
-      viewmat: `[4, 4]`, from the world to the camera, in OpenCV's axes.
-      K: `[3, 3]`, a pinhole's intrinsics with no skew. Pixel centres are at +0.5.
-      width: static, from 1 to 65,536.
-      height: likewise.
-      capacity: static; the most pairs of a Gaussian and a 16 x 16 tile that it reaches. An overflow
-        drops the farthest first. With 0, `dropped` is the number needed, and there is no warning.
-      sh_degree: static, from 0 to 4.
+      viewmat: the transform from the world to the camera, in OpenCV's axes.
+      K: a pinhole's intrinsics with no skew. Pixel centres are at +0.5.
+      width: of the image, in pixels. It is static, from 1 to 65,536.
+      height: of the image, with the same limits.
+      capacity: static; the most pairs of a Gaussian and a 16 x 16 tile that it overlaps, which
+        gsplat calls intersections. An overflow drops the farthest first. With 0, `dropped` is the
+        number needed, and there is no warning.
+      sh_degree: the static degree of the spherical harmonics, from 0 to 4. None takes `colors` as
+        they are.
       background: a number, `[C]` or `[H, W, C]`. The default is 0.
       antialiased: scales opacity to make up for the blur of 0.3 pixels squared, as Mip-Splatting's
         2D filter does.
       near: static and positive; the least z of a Gaussian that is drawn.
-      offsets: `[N, 2]`, added to the projected means, in pixels. Pass zeros and take their gradient
+      offsets: added to the projected means, in pixels. Pass zeros and take their gradient
         for the screen-space gradient that densification needs.
-      on_overflow: "warn" or "ignore".
+      on_overflow: "warn" or "ignore", for when `dropped` is not 0.
       deterministic: makes the kernels' gradients the same bits on every run, at some cost in time
         and memory. The images always are.
-      implementation: "cuda", "jnp", or None for the best that the platform has.
+      implementation: "cuda", "jnp", or None for the best that the platform has. The kernels are
+        on trial, so None runs jnp unless `JAX_EXT_TRIAL_KERNELS=1`.
+
+    Returns:
+      The colour, opacity and depth images, each Gaussian's radii, and the count of dropped pairs.
+
+    Raises:
+      ValueError: if a shape is wrong, or an option is out of range.
+      TypeError: if an array has the wrong dtype, or a static option is traced.
     """
     checks.one_of(OP, "on_overflow", on_overflow, ("warn", "ignore"))
     size: dict[str, Any] = dict(width=width, height=height)

@@ -1,16 +1,13 @@
 """PLY files, as this library writes them and as other programs do."""
 
-import contextlib
-
-import hypothesis
 import jax
 import numpy as np
 import pytest
 import trimesh
-from hypothesis import strategies as st
 
 from jax_ext import splats
 from jax_ext.scenes import BadScene
+from tests.damage import assert_survives_damage
 from tests.splats import scenes
 from tests.support import assert_close
 
@@ -87,13 +84,16 @@ WHOLE, TEXT = without(), contents(properties(sample()), "ascii")
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"", "not a PLY file"),
-        (WHOLE[:-1], "truncated"),
-        (WHOLE[:90], "truncated"),
-        (TEXT[:-30], "truncated"),
-        (TEXT[: TEXT.rindex(b"\n", 0, -1) + 1], "truncated"),
-        (WHOLE.replace(b"vertex 5", b"vertex 5000000000000"), "truncated"),
-        (TEXT.replace(b"vertex 5", b"vertex 5000000000000"), "truncated"),
+        (b"", "it is empty"),
+        (b"<html>", "not a PLY file"),
+        (WHOLE[:-1], "5 points take 520 bytes, but it has 519"),
+        (WHOLE[:90], "header is cut short"),
+        (TEXT[:-30], "cut short"),
+        (TEXT[: TEXT.rindex(b"\n", 0, -1) + 1], "counts 5 points, but it holds 4"),
+        (WHOLE.replace(b"vertex 5", b"vertex 5000000000000"), "but it has 520"),
+        (TEXT.replace(b"vertex 5", b"vertex 5000000000000"), "but it holds 5"),
+        (TEXT.replace(b"vertex 5", b"vertex 4"), "counts 4 points, but it holds 5"),
+        (TEXT.replace(b"float nx", b"float ny"), "the same name"),
         (trimesh.creation.box().export(file_type="ply"), "holds no Gaussians: .* lack f_dc_0"),
         (without("scale_2"), "holds no Gaussians: .* lack scale_2"),
         (without("f_rest_8"), "8 f_rest properties"),
@@ -113,9 +113,11 @@ def test_a_missing_file_gets_one_line(tmp_path):
         splats.read_ply(tmp_path / "gone.ply")
 
 
-@hypothesis.settings(max_examples=200)
-@hypothesis.given(st.sampled_from([WHOLE, TEXT]), st.integers(0, 1200), st.binary(max_size=3))
-def test_an_altered_file_reads_or_gets_one_line(path, data, place, patch):
-    path.write_bytes(data[:place] + patch + data[place + 1 :])
-    with contextlib.suppress(BadScene):
-        assert splats.read_ply(path).means.shape[1] == 3
+@pytest.mark.parametrize("data", [WHOLE, TEXT], ids=["binary", "text"])
+def test_a_damaged_file_reads_or_gets_one_line(data, seed, path):
+    def read():
+        g = splats.read_ply(path)
+        assert g.means.shape == (g.capacity, 3) and len(g.harmonics) == g.capacity
+
+    path.write_bytes(data)
+    assert_survives_damage(path, read, BadScene, seed)
