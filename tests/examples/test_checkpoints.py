@@ -20,6 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_ext import rays
 from jax_ext.examples._common.checkpoints import BadCheckpoint, Checkpoints
+from tests.damage import assert_survives_damage
 from tests.examples import checkpoint_trainer as trainer
 
 
@@ -106,6 +107,22 @@ def test_damage_to_any_file_is_found(damage, tmp_path):
         message = refusal(tmp_path)
         assert "step_000002 " in message and "step_000001 is intact" in message
         path.write_bytes(original)
+
+
+def test_a_damaged_checkpoint_gives_the_same_numbers_or_one_line(seed, tmp_path):
+    checkpoints, folder = write(tmp_path, [1]), tmp_path / "step_000001"
+    intact = checkpoints.latest()
+
+    def read():
+        assert checkpoints.latest() == intact
+        assert file.name == "checkpoint.json" or file.read_bytes() == content
+
+    for file in sorted(path for path in folder.rglob("*") if path.is_file()):
+        if content := file.read_bytes():
+            cases = 50 if file.name == "checkpoint.json" else 5
+            assert_survives_damage(file, read, BadCheckpoint, seed, names=folder, cases=cases)
+    (folder / "checkpoint.json").write_text("[" * 20_000)
+    assert "is damaged" in refusal(tmp_path)
 
 
 def test_the_older_checkpoint_is_offered_only_if_it_opens(tmp_path):

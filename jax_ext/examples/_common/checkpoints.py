@@ -176,7 +176,7 @@ class Checkpoints:
             intact = manifest.pop("checksum", None) == _checksum(manifest)
         except OSError as error:
             raise BadCheckpoint(f"{path} is damaged: {MANIFEST}: {error.strerror}") from None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             newer = intact = False
         if newer:
             raise BadCheckpoint(

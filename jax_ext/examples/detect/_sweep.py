@@ -1,6 +1,5 @@
 """One real sweep with its boxes: reading it, holding out a sector, and augmenting the rest."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from jax_ext import boxes, scenes
 from jax_ext.examples.detect._scene import Scene
 
 REACH = 76.8  # boxes further from the sensor than this are ignored
+LARGEST = 1e18  # a larger number is damage, and its square would overflow float32
 FEWEST_BOXES = 4
 STEEPEST = 0.06  # slope that augmentation gives the ground
 SAME_OBJECT = 0.5  # the IoU above which two labels are taken for one
@@ -29,7 +29,7 @@ def _read_boxes(path: Path) -> tuple[np.ndarray, np.ndarray]:
             row = [float(word) for word in words[:7]]
         except ValueError:
             row = []
-        if len(row) < 7 or not math.isfinite(sum(row)) or min(row[3:6]) <= 0:
+        if len(row) < 7 or not sum(map(abs, row)) <= LARGEST or min(row[3:6]) <= 0:
             raise ValueError(f"line {number} of {path} must be {LINE}, with positive sizes")
         rows.append(row)
         names.append(" ".join(words[7:]))
@@ -47,8 +47,20 @@ def _labels(fields: dict[str, np.ndarray], path: Path | None) -> tuple[np.ndarra
     names = fields.get("box_label", np.full(len(truth), "")).ravel().astype(str)
     if len(names) != len(truth):
         raise ValueError(f"box_label has {len(names)} names for {len(truth)} boxes")
-    real = np.isfinite(truth).all(1) & (truth[:, 3:6] > 0).all(1)
+    real = (np.abs(truth, dtype=np.float64) <= LARGEST).all(1) & (truth[:, 3:6] > 0).all(1)
     return truth[real].astype(np.float64), names[real]
+
+
+def read(
+    path: Path, boxes_path: Path | None, columns: Sequence[str] | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The points `[P, 3]` and the boxes `[M, 7]` in float64, and the class of each box."""
+    fields = scenes.read_points(path, columns=columns)
+    xyz, (truth, names) = fields["xyz"], _labels(fields, boxes_path)
+    xyz = xyz[(np.abs(xyz) <= LARGEST).all(1)].astype(np.float64)
+    if not len(xyz) or not len(truth):
+        raise ValueError(f"it has {len(xyz)} points and {len(truth)} boxes, but needs both")
+    return xyz, truth, names
 
 
 def load(
@@ -61,11 +73,7 @@ def load(
 
     Raises OSError, or a ValueError that says what is wrong.
     """
-    fields = scenes.read_points(path, columns=columns)
-    xyz, (truth, names) = fields["xyz"], _labels(fields, boxes_path)
-    xyz = xyz[np.isfinite(xyz).all(1)].astype(np.float64)
-    if not len(xyz) or not len(truth):
-        raise ValueError(f"it has {len(xyz)} points and {len(truth)} boxes, but needs both")
+    xyz, truth, names = read(path, boxes_path, columns)
     known, counts = np.unique(names, return_counts=True)
     classes = classes or [str(known[counts.argmax()])]
     if missing := set(classes) - set(known):

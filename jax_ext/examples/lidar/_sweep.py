@@ -10,6 +10,8 @@ from PIL import Image, ImageColor, ImageDraw
 
 from jax_ext import scenes
 
+LARGEST = 1e18  # a larger number is damage, and its square would overflow float32
+
 
 @dataclasses.dataclass
 class Sweep:
@@ -57,7 +59,8 @@ def _labels(path: Path, fields: dict[str, np.ndarray]) -> np.ndarray:
 def _per_point(name: str, values: np.ndarray, count: int) -> np.ndarray:
     if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in "biuf":
         raise ValueError(f"{name} is {values.dtype} {values.shape}, but must be {count} numbers")
-    return values.ravel().astype(np.float64)
+    with np.errstate(invalid="ignore"):  # a signalling NaN would warn
+        return values.ravel().astype(np.float64)
 
 
 def load(path: Path, columns: Sequence[str] | None = None) -> Sweep:
@@ -65,11 +68,11 @@ def load(path: Path, columns: Sequence[str] | None = None) -> Sweep:
     arrays = _fields(path, columns)
     xyz = arrays["xyz"]
     label = _per_point("label", _labels(path, arrays), len(xyz))
-    if (label != np.round(label)).any():
+    if ((label != np.round(label)) | (label > LARGEST)).any():
         raise ValueError("label must hold whole numbers, negative for a point without a class")
     intensity = _per_point("intensity", arrays.get("intensity", np.zeros(len(xyz))), len(xyz))
 
-    returned = np.isfinite(xyz).all(1)  # sensors write NaN for a beam that hit nothing
+    returned = (np.abs(xyz) <= LARGEST).all(1)  # sensors write NaN for a beam that hit nothing
     xyz, label, intensity = xyz[returned], label[returned], np.nan_to_num(intensity[returned])
     classes = np.unique(label[label >= 0]).astype(np.int64)
     if not len(classes):

@@ -1,7 +1,9 @@
 """Overlapping photographs with their homographies: read from a folder, or made up."""
 
+import collections
 import dataclasses
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 INDEX = "homographies.json"
+# The most pixels that deflate and Huffman-coded JPEG can pack into a byte. Pillow would allocate
+# whatever size a header claims.
+PIXELS_PER_BYTE = {"PNG": 8 * 1032, "JPEG": 8 * 64, "MPO": 8 * 64}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +31,8 @@ def read(folder: Path) -> list[Photograph]:
     """
     path = folder / INDEX
     try:
-        index = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-    except ValueError as error:
+        index = json.loads(path.read_bytes(), object_pairs_hook=_checked_names)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     keys = [key for key in index if key.startswith("to_")] if isinstance(index, dict) else []
     if len(keys) != 1 or not isinstance(index[keys[0]], dict):
@@ -39,9 +44,11 @@ def read(folder: Path) -> list[Photograph]:
     return [Photograph(name, _rgba(folder / name), matrices[name]) for name in sorted(matrices)]
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    names = [name for name, _ in pairs]
-    if repeated := [name for name in names if names.count(name) > 1]:
+def _checked_names(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    counts = collections.Counter(name for name, _ in pairs)
+    if broken := [name for name in counts if name.splitlines() not in ([], [name])]:
+        raise ValueError(f"{broken[0]!r} holds a line break")
+    if repeated := [name for name, count in counts.items() if count > 1]:
         raise ValueError(f'"{repeated[0]}" appears twice')
     return dict(pairs)
 
@@ -51,7 +58,7 @@ def _homography(path: Path, name: str, rows: Any) -> np.ndarray:
         matrix = np.array(rows, np.float64).reshape(3, 3)
         if np.isfinite(matrix).all() and np.linalg.matrix_rank(matrix) == 3:
             return matrix
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
     raise ValueError(f"{path}: the homography of {name} must be an invertible 3 x 3 of numbers")
 
@@ -69,13 +76,16 @@ def _find(folder: Path, reference: str) -> str:
 def _rgba(path: Path) -> np.ndarray:
     try:
         with Image.open(path) as stored:
+            (width, height), size = stored.size, path.stat().st_size
+            if width * height > size * PIXELS_PER_BYTE.get(stored.format or "", math.inf):
+                raise ValueError(f"its {size} bytes cannot hold {width} x {height} pixels")
             image = ImageOps.exif_transpose(stored)
             if image.mode.startswith("I;16"):  # Pillow would clip these to 255, not scale them
                 image = Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
             if image.mode in ("I", "F"):
                 raise ValueError("it has 32-bit samples, but must have 8 or 16")
             return np.asarray(image.convert("RGBA"))
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Pillow raises many kinds on a damaged file or EXIF block
         raise ValueError(
             f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
         ) from None
