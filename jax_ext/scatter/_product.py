@@ -84,7 +84,7 @@ def _product_jvp(primals: tuple[Array, Indexing], tangents: Any) -> tuple[Array,
     values = index.wide(data)
     # The product of the other rows: of those that are not zeros, times that of those that are.
     rest = read_rows(product, index, fused=True) / jnp.where(values == 0, 1, values)
-    other_zeros = read_rows(zeros, index, fused=True) - (values == 0)
+    other_zeros = read_rows(zeros, index, fused=True) - (values == 0).astype(zeros.dtype)
     lone_zero = jnp.where(other_zeros == 1, _sum_of_zeros(data, index, values), 0)
     others = jnp.where(other_zeros == 0, rest, rest * lone_zero)
     change = sum_rows(others * index.wide(tangents[0]), index, fused=True)
