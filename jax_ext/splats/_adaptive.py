@@ -69,7 +69,7 @@ class Statistics(NamedTuple):
 
 
 def densify(
-    key: Array,
+    key: Annotated[Array, ""],
     gaussians: Gaussians,
     optimizer_state: Any,
     statistics: Statistics,
@@ -178,7 +178,7 @@ class Adaptive:
     def __call__(
         self,
         step: Any,
-        key: Array,
+        key: Annotated[Array, ""],
         gaussians: Gaussians,
         optimizer_state: Any,
         statistics: Statistics,

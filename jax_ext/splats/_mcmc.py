@@ -29,7 +29,7 @@ def _split_evenly(opacities: Array, copies: Array) -> tuple[Array, Array]:
 
 
 def relocate(
-    key: Array,
+    key: Annotated[Array, ""],
     gaussians: Gaussians,
     optimizer_state: Any,
     *,
@@ -74,7 +74,7 @@ def relocate(
     return g, forget(optimizer_state, copies > 1)
 
 
-def perturb(key: Array, gaussians: Gaussians, amount: Any) -> Gaussians:
+def perturb(key: Annotated[Array, ""], gaussians: Gaussians, amount: Any) -> Gaussians:
     """Adds the position noise of Kheradmand et al. (2024), which lets faint Gaussians explore.
 
     Each mean moves by `amount * sigmoid(100 * (0.005 - opacity))` times its covariance times
@@ -131,7 +131,7 @@ class MCMC:
         return each.sum() / gaussians.alive.sum(dtype=each.dtype).clip(1)
 
     def __call__(
-        self, step: Any, key: Array, gaussians: Gaussians, optimizer_state: Any
+        self, step: Any, key: Annotated[Array, ""], gaussians: Gaussians, optimizer_state: Any
     ) -> tuple[Gaussians, Any]:
         """Relocates Gaussians if that is due at this step, and then perturbs them.
 

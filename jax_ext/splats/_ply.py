@@ -46,6 +46,8 @@ def read_ply(path: str | os.PathLike[str]) -> Gaussians:
       jax_ext.scenes.BadScene: if the file is missing, damaged or compressed, or holds no Gaussians.
       ImportError: if the extra `scenes` is not installed.
     """
+    if Path(path).suffix.lower() != ".ply":
+        raise BadScene(f"{path}: is not a PLY file: its name does not end in .ply")
     properties = read_points(path)
     means, count = properties["xyz"], len(properties["xyz"])
     rest = sum(name.startswith("f_rest_") for name in properties)
