@@ -3,17 +3,20 @@
 import functools
 import json
 import re
+import shutil
 import time
+from pathlib import Path
 
 import numpy as np
+import pytest
 
 from jax_ext import scenes, splats
-from jax_ext.examples._common import balls
+from jax_ext.examples._common import balls, scores
 from jax_ext.examples._common.capture import Source, Stage
 from jax_ext.examples._common.checkpoints import Checkpoints
 from jax_ext.examples._common.pictures import over
 from jax_ext.examples.splat import _config, _pinholes
-from jax_ext.examples.splat._frames import Painter
+from jax_ext.examples.splat._frames import Painter, Renderer
 from jax_ext.examples.splat._run import Run
 from jax_ext.examples.splat._training import Trainer
 from tests.examples import scene_runs
@@ -52,6 +55,19 @@ def test_the_trainer_grows_its_capacity_and_densifies(capsys):
     first, alive = trainer.capacity, trainer.advance().gaussians
     assert trainer.capacity > first and "growing the capacity" in capsys.readouterr().err
     assert [trainer.advance().gaussians for _ in range(40)][-1] > alive
+
+
+def test_a_checkpoint_of_format_1_still_renders_and_trains(tmp_path):
+    """It was written by the first version that had splats. Never make it again."""
+    archive = Path(__file__).with_name("splat_checkpoint_format_1.tar.xz")
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    checkpoint = Checkpoints(tmp_path / "checkpoints", "splat").latest()
+    run, scene = Run.of(checkpoint), balls.scene(size=32, train=8, test=1)
+    state = run.restore(checkpoint)
+    frame = Renderer(run, state)(scene.test.cameras[0])
+    found = scores.score(frame, scene.test, 0, run.stage.backdrop).psnr
+    assert found == pytest.approx(checkpoint.settings["first_test_psnr"], abs=0.05)
+    assert Trainer(run, scene, state).advance().gaussians > 0
 
 
 def test_a_frame_of_any_size_gets_all_the_room_that_it_needs():
