@@ -70,10 +70,10 @@ def _pixels(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
 
 def _splats(rng: np.random.Generator, **path: Any) -> tuple[Any, Any]:
     """One round Gaussian on the optical axis, with a deviation of 10 pixels."""
-    color, K = rng.random((1, 3), np.float32), [[50.0, 0, 8], [0, 50, 8], [0, 0, 1]]
-    shape = [[0.0, 0, 5]], [[1.0, 0, 0, 0]], np.ones((1, 3), np.float32)
+    color, K = rng.random((1, 3), np.float32), np.array([[50.0, 0, 8], [0, 50, 8], [0, 0, 1]])
+    mean, quat, scale = np.array([[0.0, 0, 5]]), np.eye(1, 4), np.ones((1, 3))
     out = splats.rasterize(
-        *map(np.float32, (*shape, [0.5], color, np.eye(4), K)), 16, 16, capacity=4, **path
+        mean, quat, scale, np.full(1, 0.5), color, np.eye(4), K, 16, 16, capacity=4, **path
     )
     squares = ((np.mgrid[:16, :16] - 7.5) ** 2).sum(0)
     return out.color, 0.5 * np.exp(-squares / (2 * 100.3))[..., None] * color

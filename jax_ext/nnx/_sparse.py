@@ -174,7 +174,7 @@ class SparseBatchNorm(nnx.BatchNorm):
             if valid is not None:
                 raise TypeError("SparseBatchNorm: a SparseTensor has its own valid; pass it alone")
             rows = tensor.features, tensor.valid
-            mode = dict(use_running_average=use_running_average)
+            mode: dict[str, Any] = dict(use_running_average=use_running_average)
             return tensor._with_features(SparseBatchNorm.__call__(self, *rows, **mode))
         features, valid = self._checked(features, valid)
         scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))

@@ -38,7 +38,7 @@ def read(path: Path) -> dict[str, np.ndarray]:
 
     is_text = form[1] == "ascii"
     dtype = _dtype("binary_little_endian" if is_text else form[1], properties)
-    if len(dtype) != len(properties):
+    if len(dtype.names or ()) != len(properties):
         raise BadScene("two properties of its vertices have the same name")
     if is_text:
         lines = [line for line in bytes(body).splitlines() if line.strip()]

@@ -1,6 +1,5 @@
 """Sparse convolution over a kernel map."""
 
-import functools
 import math
 from typing import Annotated, Any
 
@@ -110,8 +109,10 @@ def conv(
         options: dict[str, Any] = dict(
             bias=bias, precision=precision, implementation=implementation
         )
-        run = functools.partial(conv, feature_group_count=feature_group_count, **options)
-        return over_map("conv", features, kernel_map, lambda rows: run(rows, weight, kernel_map))
+        run = lambda rows: conv(
+            rows, weight, kernel_map, feature_group_count=feature_group_count, **options
+        )
+        return over_map("conv", features, kernel_map, run)
     given = dict(features=features, weight=weight) | ({} if bias is None else dict(bias=bias))
     features, weight, *biases = checks.floats("conv", **given)
     check_map("conv", kernel_map, features)

@@ -90,7 +90,7 @@ def _grouped(route: Route) -> Route:
 def _link_in_4d(
     coords: Array, path: Implementation, out_coords: Array | None = None, **attrs: Any
 ) -> Arrays:
-    search = lambda *arguments: find(*arguments, path)
+    search = lambda coords, queries, shape: find(coords, queries, shape, path)
     links = reference.link(coords, out_coords, search, **attrs)
     if out_coords is not None:
         links |= {k: x for k, x in reference.link_back(coords, **links).items() if x is not None}

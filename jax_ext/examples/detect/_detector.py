@@ -24,7 +24,7 @@ from jax_ext.nnx import Pointwise, SparseBatchNorm, StridedConv, SubmanifoldConv
 CELL = 0.8  # of the map, in metres
 FLOOR, LAYERS = -1.0, 6  # voxels fill so many cells' heights above the floor
 FEATURES = 4  # a voxel's mean point: its place in the voxel, and its height
-TYPICAL_SIZE = np.float32([4.4, 1.9, 1.6])
+TYPICAL_SIZE = np.array([4.4, 1.9, 1.6], np.float32)
 PROPOSALS, NMS_IOU = 512, 0.1
 
 
@@ -44,7 +44,7 @@ class Grid:
         """Scenes `[B, P, 3]` as one tensor, and the count of voxels that did not fit."""
         side = round(2 * self.reach / CELL)
         shape = [cells * 2**self.strides for cells in (LAYERS, side, side)]
-        lower, xyz = np.float32([-self.reach, -self.reach, FLOOR]), points.reshape(-1, 3)
+        lower, xyz = np.array([-self.reach, -self.reach, FLOOR], np.float32), points.reshape(-1, 3)
         voxels = sparse.voxelize(
             xyz,
             jnp.column_stack([(xyz - lower) / self.voxel_size % 1 - 0.5, xyz[:, 2]]),

@@ -3,6 +3,8 @@
 Everything in a street is made of boxes. It is all jnp, so each training step makes new ones.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,14 +20,14 @@ SLOT = 7.5  # the length of road that holds at most one car
 
 def _uniform(key: Array, count: int, *ranges: tuple[float, float]) -> Array:
     """`[count, len(ranges)]`."""
-    low, high = np.float32(ranges).T
+    low, high = np.array(ranges, np.float32).T
     return jax.random.uniform(key, (count, len(ranges)), minval=low, maxval=high)
 
 
 def _rows(key: Array, ys: list[float], step: float, reach: float, share: float) -> Array:
     """Places `[n, 7]` every `step` along lines of the road. All but a `share` of them are NaN."""
     xs = np.arange(-reach, reach + step, step)
-    places = np.float32([[x, y, 0, 0, 0, 0, 0] for y in ys for x in xs])
+    places = np.array([[x, y, 0, 0, 0, 0, 0] for y in ys for x in xs], np.float32)
     return jnp.where(jax.random.bernoulli(key, share, (len(places), 1)), places, jnp.nan)
 
 
@@ -47,17 +49,18 @@ def _cars(key: Array, reach: float) -> Array:
         keys[2], _rows(keys[3], [7.2], SLOT, reach, 0.5), (1, 0.5), *sizes, (-1.6, 1.6)
     )
     cars = jnp.concatenate([along, askew])
-    return jnp.where(
-        (abs(cars[:, :1]) < 5) & (abs(cars[:, 1:2]) < 4), jnp.nan, cars
-    )  # our own place
+    at_the_sensor = (abs(cars[:, :1]) < 5) & (abs(cars[:, 1:2]) < 4)
+    return jnp.where(at_the_sensor, jnp.nan, cars)
 
 
 def _car_parts(cars: Array) -> Array:
     """A body, and a cabin that sits towards its back."""
 
     def part(centre: tuple[float, ...], size: tuple[float, ...]) -> Array:
-        offset = turn(cars[:, 3:6] * np.float32(centre), cars[:, 6])
-        return jnp.column_stack([cars[:, :3] + offset, cars[:, 3:6] * np.float32(size), cars[:, 6]])
+        offset = turn(cars[:, 3:6] * np.array(centre, np.float32), cars[:, 6])
+        return jnp.column_stack(
+            [cars[:, :3] + offset, cars[:, 3:6] * np.array(size, np.float32), cars[:, 6]]
+        )
 
     return jnp.concatenate(
         [part((0, 0, -0.14), (0.98, 0.96, 0.46)), part((-0.1, 0, 0.28), (0.55, 0.85, 0.4))]
@@ -66,7 +69,8 @@ def _car_parts(cars: Array) -> Array:
 
 def _clutter(key: Array, reach: float) -> Array:
     """Houses, poles, and hedges and sheds of about a car's size."""
-    kinds = [
+    # The arguments of `_rows`, and then those of `_standing`.
+    kinds: list[Any] = [
         ([-19, 21], 12, 0.7, (2, 2), (6, 12), (5, 8), (3, 9), (-0.1, 0.1)),
         ([-6.8, 11], 9, 0.6, (4, 0.2), (0.15, 0.5), (0.15, 0.5), (1.5, 6), (-1, 1)),
         ([-10.5, 14], SLOT, 0.5, (2, 1), (1, 5), (0.6, 2.2), (0.6, 2.6), (-1.6, 1.6)),
@@ -80,7 +84,9 @@ def _clutter(key: Array, reach: float) -> Array:
 def _scan(key: Array, solids: Array, origin: Array) -> Array:
     """Where each ray first meets the ground or a solid, with noise; NaN where nothing returns."""
     around, up = (x.ravel() for x in np.meshgrid(np.arange(AZIMUTHS) * 2 * np.pi / AZIMUTHS, BEAMS))
-    rays = np.float32([np.cos(around) * np.cos(up), np.sin(around) * np.cos(up), np.sin(up)]).T
+    rays = np.array(
+        [np.cos(around) * np.cos(up), np.sin(around) * np.cos(up), np.sin(up)], np.float32
+    ).T
 
     def nearer(distance: Array, solid: Array) -> tuple[Array, None]:
         start, slope = turn(origin - solid[:3], -solid[6]), 1 / turn(jnp.asarray(rays), -solid[6])

@@ -131,7 +131,7 @@ def augmented(key: Array, scene: Scene, reach: float) -> Scene:
     """
     keys = jax.random.split(key, 3)
     chosen = scene.truth[jax.random.categorical(keys[0], jnp.where(scene.ignored, -jnp.inf, 0))]
-    limits = np.float32([reach / 2, reach / 2, 0.5, 0.08, STEEPEST, np.pi])
+    limits = np.array([reach / 2, reach / 2, 0.5, 0.08, STEEPEST, np.pi], np.float32)
     x, y, z, zoom, slope, yaw = jax.random.uniform(keys[1], (6,), minval=-1) * limits
     mirror = jax.random.rademacher(keys[2], (), np.float32)
 

@@ -35,9 +35,11 @@ class Run(SceneRun[Config]):
         if self.config.refine_poses:
             params["twists"] = jnp.zeros((len(views), 6))
         zeros = lambda: jax.tree.map(jnp.zeros_like, params)
-        statistics = splats.Statistics.zeros(gaussians.capacity)._asdict()
+        statistics = splats.Statistics.zeros(gaussians.capacity)
         counts = {name: jnp.zeros((), np.int32) for name in ("step", "pairs", "wanted")}
-        return dict(params=params, mu=zeros(), nu=zeros(), statistics=statistics, **counts)
+        return dict(
+            params=params, mu=zeros(), nu=zeros(), statistics=statistics._asdict(), **counts
+        )
 
     def state_types(self) -> State:
         return jax.eval_shape(self.initial_state, *np.zeros((2, 1, 3), np.float32))
