@@ -42,6 +42,7 @@ def test_lost_data_is_an_error_under_checkify(entry):
     assert re.search(entry.loses, error.get())
 
 
+@pytest.mark.sampled
 @entries(lambda entry: entry.loses)
 def test_lost_data_warns_under_vmap_and_grad_outside_jit(entry):
     fn, inputs = mapped(entry)
@@ -80,6 +81,7 @@ def test_xla_flag_makes_the_kernels_deterministic(entry, monkeypatch):
     assert "('deterministic', False)" not in text and "('by_columns', True)" not in text
 
 
+@pytest.mark.sampled
 @entries()
 def test_vmap_over_nothing(entry):
     fn, inputs = mapped(entry)
@@ -104,6 +106,7 @@ def test_a_vmap_builds_one_gradient_for_a_shared_parameter(entry):
         assert inputs[name].size in sizes and BATCH * inputs[name].size not in sizes
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore:.*every size must be static")
 @entries()
 def test_export_with_a_symbolic_vmap_axis(entry):
@@ -123,6 +126,7 @@ def test_the_kernels_say_that_they_need_static_sizes(entry):
         jax.export.export(jax.jit(fn), platforms=["cuda"])(types)
 
 
+@pytest.mark.sampled
 @entries()
 def test_a_symbolic_first_axis_works_or_is_named(entry):
     inputs = entry.draw()

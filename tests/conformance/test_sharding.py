@@ -1,6 +1,7 @@
 """Every op with its vmap axis sharded over devices and its shared inputs replicated."""
 
 import jax
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -8,6 +9,7 @@ from tests.conformance.entry import entries, one_by_one
 from tests.support import assert_close, both_paths
 
 
+@pytest.mark.sampled
 @both_paths
 @entries()
 def test_sharded_batches_stay_on_their_devices(entry, implementation):

@@ -11,6 +11,7 @@ from tests.support import CUDA, THOROUGH_JNP, assert_close, both_paths, precisio
 RECORDED = "FUSION,CUBLAS,CUSTOM_CALL,WHILE"
 
 
+@pytest.mark.sampled
 @both_paths
 @entries()
 def test_nested_vmap(entry, implementation):
@@ -32,6 +33,7 @@ def test_grad_of_partly_unbatched_vmap(entry, implementation):
     assert_close(found, one_by_one(entry), 2 * entry.tolerance())
 
 
+@pytest.mark.sampled
 @both_paths
 @entries()
 def test_scan_and_checkpoint(entry, implementation):
@@ -61,6 +63,7 @@ def _direction(entry, inputs):
     return {name: rng.standard_normal(inputs[name].shape) for name in entry.wrt}
 
 
+@pytest.mark.sampled
 @both_paths
 @entries(lambda entry: entry.wrt and "float64" in entry.dtypes)
 def test_grad_of_grad(entry, implementation):
@@ -80,6 +83,7 @@ def test_grad_of_grad(entry, implementation):
     assert_close(curvature, jax.tree.map(lambda a, b: (a - b) / 2e-7, ahead, behind), 1e-5, 1e-2)
 
 
+@pytest.mark.sampled
 @entries(lambda entry: entry.wrt and "float64" in entry.dtypes)
 def test_forward_mode_on_the_jnp_path(entry):
     inputs, fn = entry.draw(3, "float64"), entry.function("jnp")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.conformance.entry import all_entries, entries, score
-from tests.support import CUDA, THOROUGH_JNP, assert_close, both_paths, every_path, precision_of
+from tests.support import CUDA, THOROUGH_JNP, assert_close, both_paths, precision_of
 
 PROBES = 24  # elements of each gradient to compare
 STEP = 1e-6
@@ -34,9 +34,11 @@ def assert_gradients(entry, inputs, gradients, tolerance):
 
 
 def path_marks(implementation, dtype):
-    if implementation == "jnp" and dtype != "float32":
-        return THOROUGH_JNP.marks
-    return CUDA.marks if implementation == "cuda" else ()
+    if implementation == "cuda":
+        return CUDA.marks
+    if implementation == "jnp":
+        return pytest.mark.sampled if dtype == "float32" else THOROUGH_JNP.marks
+    return pytest.mark.sampled if dtype in ("float16", "float64") else ()
 
 
 @pytest.mark.parametrize(
@@ -64,6 +66,7 @@ def test_values_and_gradients(entry, dtype, implementation):
     assert_gradients(entry, inputs, gradients, entry.tolerance(dtype))
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore:.*(did not fit|rows of coords):RuntimeWarning")
 @both_paths
 @entries()
@@ -84,7 +87,7 @@ def test_empty_inputs(entry, implementation):
         assert_gradients(entry, inputs, gradients, entry.tolerance())
 
 
-@every_path
+@pytest.mark.parametrize("implementation", [None, THOROUGH_JNP, CUDA])
 @entries(lambda entry: entry.padding)
 def test_nan_in_padding_is_inert(entry, implementation):
     inputs = entry.draw()

@@ -15,12 +15,13 @@ from jax_ext._core.operation import operation
 
 def test_every_public_op_is_an_operation():
     families = [m for m in map(vars(jax_ext).get, jax_ext.__all__) if inspect.ismodule(m)]
-    ops = [m for m in families if m.__name__ != "jax_ext.scenes"]  # which reads files
+    ops = [m for m in families if m is not jax_ext.scenes]  # which reads files
     functions = [f for m in ops for f in vars(m).values() if inspect.isfunction(f)]
     assert len(functions) > 50
-    assert [f.__name__ for f in functions if not hasattr(f, "__wrapped__")] == [
-        "hash_rows"
-    ]  # no arrays
+    on_the_host = {"hash_rows", "adam", "read_ply", "write_ply"}
+    on_training_state = {"densify", "reset_opacities", "perturb", "relocate"}
+    plain = {f.__name__ for f in functions if not hasattr(f, "__wrapped__")}
+    assert plain == on_the_host | on_training_state
 
 
 def test_only_new_shapes_and_options_trace_the_body_again():

@@ -40,7 +40,7 @@ def test_every_array_of_a_function_is_annotated_with_its_shape(name):
         f"{key}({argument})"
         for key, function in functions.items()
         for argument, annotation in inspect.get_annotations(function).items()
-        if re.search("Array|ndarray", text := str(annotation)) and "Annotated" not in text
+        if re.match(r"[^[]*(Array|ndarray)", text := str(annotation)) and "Annotated" not in text
     ]
     assert bare == []
 

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from unittest import mock
 
 import numpy as np
@@ -16,6 +17,7 @@ from jax_ext.examples._common import balls
 from jax_ext.scenes import Cameras
 
 SIZE = 16
+_PROGRAMS = tempfile.TemporaryDirectory()  # compiled by one run, and reused by the next
 
 
 def ring(count=16, size=SIZE):
@@ -51,6 +53,7 @@ def write_capture(folder, sky=False):
 def start(example, *args, devices=1, **settings):
     """The example in a process of its own, on the CPU."""
     settings |= dict(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(devices))
+    settings |= dict(JAX_COMPILATION_CACHE_DIR=_PROGRAMS.name)
     pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     command = [sys.executable, "-m", f"jax_ext.examples.{example}", *map(str, args)]
     return subprocess.Popen(command, env=os.environ | settings, **pipes)

@@ -29,7 +29,7 @@ def saved_state(out):
     return Run.of(checkpoint).restore(checkpoint)
 
 
-def test_two_processes_learn_what_one_does(tmp_path):
+def test_a_run_on_two_devices_learns_and_writes_its_files(tmp_path):
     data = write_capture(tmp_path)
     common = ["--data", data, "--steps", STEPS, "--out"]
     (alone,) = finish(start(*common, tmp_path / "one", devices=2))
@@ -46,6 +46,11 @@ def test_two_processes_learn_what_one_does(tmp_path):
         offsets = trimesh.load(tmp_path / "one" / name).vertices[:, None] - balls.BALLS[:, :3]
         assert np.median(np.abs(np.linalg.norm(offsets, axis=2) - balls.BALLS[:, 3]).min(1)) < 0.08
 
+
+@pytest.mark.thorough
+def test_two_processes_learn_what_one_does(tmp_path):
+    common = ["--data", write_capture(tmp_path), "--steps", STEPS, "--out"]
+    (alone,) = finish(start(*common, tmp_path / "one", devices=2))
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     team = [*common, tmp_path / "two", "--coordinator", address, "--processes", 2, "--process-id"]

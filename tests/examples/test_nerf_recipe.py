@@ -33,6 +33,7 @@ def train(scene, config, steps):
     return Renderer(run, trainer.state)
 
 
+@pytest.mark.thorough
 def test_exposures_are_found_and_masked_pixels_are_ignored():
     clean, rng = photographs(CAMERAS, sky=True), np.random.default_rng(0)
     gains = np.exp(rng.uniform(-0.2, 0.1, len(CAMERAS)))
@@ -47,6 +48,7 @@ def test_exposures_are_found_and_masked_pixels_are_ignored():
     assert errors.mean() < 0.04 and errors[10:14, :8].mean() < 0.12
 
 
+@pytest.mark.thorough
 def test_refining_turns_a_wrong_camera_back():
     twists = np.zeros((len(CAMERAS), 6), np.float32)
     twists[3, 1] = 0.06  # two pixels

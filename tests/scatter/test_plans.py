@@ -92,7 +92,8 @@ def test_sharded_rows_cost_one_all_reduce(implementation, kind, planned):
         ("argmax", 4, {}, "sort"),
     ],
 )
-def test_strategy_and_workspace(name, width, options, strategy):
+def test_default_strategy_and_workspace(name, width, options, strategy, monkeypatch):
+    monkeypatch.setenv("JAX_EXT_TRIAL_KERNELS", "0")
     rows = 2**20
     reduce = functools.partial(getattr(scatter, f"segment_{name}"), num_segments=50_000, **options)
     shapes = jax.ShapeDtypeStruct((rows, width), "f4"), jax.ShapeDtypeStruct((rows,), "i4")

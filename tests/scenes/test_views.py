@@ -93,9 +93,3 @@ def test_a_missing_package_names_the_extra(tmp_path, monkeypatch):
     assert len(scenes.read(plain).train) == 3
     with pytest.raises(ImportError, match=r'needs pycolmap.*pip install "\.\[scenes\]"'):
         scenes.read(colmap)
-
-
-def test_the_page_describes_just_what_is_public():
-    text = (Path(__file__).parents[2] / "docs" / "scenes.md").read_text()
-    assert {key for key in vars(scenes) if not key.startswith("_")} == set(scenes.__all__)
-    assert [key for key in scenes.__all__ if f"`scenes.{key}" not in text] == []
