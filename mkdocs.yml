@@ -24,11 +24,11 @@ plugins:
       handlers:
         python:
           options:
+            docstring_options: { returns_multiple_items: false }
             docstring_section_style: list
             heading_level: 2
             members_order: source
             merge_init_into_class: true
-            returns_multiple_items: false
             separate_signature: true
             show_bases: false
             show_root_toc_entry: false
