@@ -1,6 +1,8 @@
 """What the tests of every family share."""
 
+import collections
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +78,10 @@ def assert_paths_agree(fn, draw, tolerance=TOLERANCE["float32"], floor=0.0):
 def cuda_text(fn, *args):
     """The StableHLO of `fn` lowered for CUDA, which needs no GPU."""
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def custom_calls(text):
+    return collections.Counter(re.findall(r"custom_call @jax_ext_(\w+)", text))
 
 
 def start(seed):

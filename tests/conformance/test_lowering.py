@@ -1,20 +1,13 @@
 """What every op lowers to for CUDA. None of this needs a GPU."""
 
-import collections
-import re
-
 import jax
 import pytest
 
 import jax_ext
 from tests.conformance.entry import entries, stack
-from tests.support import cuda_text, needs_kernels
+from tests.support import cuda_text, custom_calls, needs_kernels
 
 with_kernels = entries(lambda entry: entry.kernels)
-
-
-def custom_calls(text):
-    return collections.Counter(re.findall(r"custom_call @jax_ext_(\w+)", text))
 
 
 @needs_kernels

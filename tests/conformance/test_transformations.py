@@ -24,6 +24,7 @@ def test_nested_vmap(entry, implementation):
     assert_close(flat, stack([entry.expected(x) for x in examples]), entry.tolerance())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("implementation", [None, THOROUGH_JNP, CUDA])
 @entries()
 def test_grad_of_partly_unbatched_vmap(entry, implementation):

@@ -38,7 +38,7 @@ def path_marks(implementation, dtype):
         return CUDA.marks
     if implementation == "jnp":
         return pytest.mark.sampled if dtype == "float32" else THOROUGH_JNP.marks
-    return pytest.mark.sampled if dtype in ("float16", "float64") else ()
+    return () if dtype == "float32" else pytest.mark.sampled
 
 
 @pytest.mark.parametrize(
