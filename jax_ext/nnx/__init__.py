@@ -22,8 +22,10 @@ try:
         TransposedConv,
         Union,
     )
-except ModuleNotFoundError as error:
-    error.add_note("jax_ext.nnx needs Flax: pip install flax")
+except ImportError as error:
+    from jax_ext._core.installation import extra_command
+
+    error.add_note(f"jax_ext.nnx needs Flax, and a jax that it supports: {extra_command('flax')}")
     raise
 
 __all__ = [

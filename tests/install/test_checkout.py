@@ -11,7 +11,7 @@ from build_backend import checkout, toolchain
 @pytest.fixture
 def installed(monkeypatch):
     """The versions of the packages in the current Python. Any that is not named is recent."""
-    versions = {}
+    versions = {"jax": "0.11.2"}
     monkeypatch.setattr(checkout, "_version", lambda name: versions.get(name, "99"))
     return versions
 
