@@ -2,7 +2,6 @@
 
 import re
 
-import jax
 import pytest
 
 from tests.conformance.entry import entries
@@ -14,12 +13,10 @@ ON_TRIAL = re.compile(
 )
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _no_kernels_on_trial():
-    jax.clear_caches()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("JAX_EXT_TRIAL_KERNELS")
-        yield
+@pytest.fixture(autouse=True)
+def _no_kernels_on_trial(monkeypatch):
+    """No program traced with them is still cached: conftest.py clears JAX between modules."""
+    monkeypatch.delenv("JAX_EXT_TRIAL_KERNELS")
 
 
 def on_trial(kernels):
