@@ -10,7 +10,6 @@ import zlib
 # spend their time compiling tiny programs rather than running them.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
-os.environ.setdefault("JAX_EXT_TRIAL_KERNELS", "1")
 os.environ["XLA_FLAGS"] = (
     "--xla_cpu_parallel_codegen_split_count=1 --xla_gpu_autotune_level=0 "
     + os.getenv("XLA_FLAGS", "")

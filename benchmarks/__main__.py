@@ -14,7 +14,7 @@ import jax
 import jax_ext
 from benchmarks import figures
 from benchmarks.report import Report
-from jax_ext._core import extension, trial
+from jax_ext._core import extension
 
 SUITES = sorted(path.parent.name for path in Path(__file__).parent.glob("*/suite.py"))
 # The modules that each name runs. "ngp" gathers the parts of Instant-NGP from several suites.
@@ -56,7 +56,6 @@ def main() -> None:
         device=jax.devices()[0].device_kind,
         commit=_commit(),
         versions=_versions(),
-        trial_kernels=trial.enabled(),
         copy_terabytes_per_second=round(report.bytes_per_micro / 1e6, 3),
     )
     print(", ".join(f"{name} {value}" for name, value in facts.items()))

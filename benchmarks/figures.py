@@ -33,8 +33,6 @@ def contests(found: dict[str, dict[str, Any]]) -> dict[str, Contest]:
     """Each workload for which we have a figure. A measured figure displaces a stated one."""
     merged: dict[str, Contest] = {}
     for name, run in sorted(found.items(), key=lambda item: "method" in item[1]):
-        if run.get("trial_kernels"):
-            raise ValueError(f"{name} times kernels on trial, which default options do not run")
         for row in run["rows"]:
             row = row | dict(stated="method" in run)
             kept = merged.setdefault(row["workload"], {}).setdefault(row["contender"], row)

@@ -28,7 +28,6 @@ from benchmarks.sweep_cases import Case, Contest, NoData
 from benchmarks.sweep_timing import LONG_MICROS, Program, time_on_gpu
 from benchmarks.timing import gpu_to_ourselves
 from jax_ext import default_implementation
-from jax_ext._core import trial
 
 FAMILIES = sorted(path.parent.name for path in Path(__file__).parent.glob("*/sweep.py"))
 MOST_RATIO, SLACK_MICROS, MOST_WIDTH_RATIO = 1.1, 5, 1.3
@@ -225,7 +224,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         device=jax.devices()[0].device_kind,
         jax=jax.__version__,
         implementation=default_implementation(),
-        trial_kernels=trial.enabled(),
         seed=args.seed,
     )
     print(", ".join(f"{name} {value}" for name, value in facts.items()))

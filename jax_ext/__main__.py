@@ -13,7 +13,7 @@ import numpy as np
 
 import jax_ext
 from jax_ext import bev, boxes, fields, pixels, points, rays, scatter, sparse, splats
-from jax_ext._core import extension, installation, trial
+from jax_ext._core import extension, installation
 
 __all__: list[str] = []
 
@@ -104,7 +104,6 @@ _CHECKS: dict[str, Callable[..., tuple[Any, Any]]] = {
     "points.knn": _points,
     "boxes.iou": _boxes,
 }
-_ON_TRIAL = (_splats, _points, _boxes)
 
 
 def _describe_kernels() -> str:
@@ -142,14 +141,10 @@ def _main() -> int:
 
     mismatches = 0
     for name, check in _CHECKS.items():
-        held_back = path == "cuda" and check in _ON_TRIAL and not trial.enabled()
-        found, expected = check(
-            np.random.default_rng(0), implementation="jnp" if held_back else path
-        )
+        found, expected = check(np.random.default_rng(0), implementation=path)
         error = np.linalg.norm(np.asarray(found, float) - expected) / np.linalg.norm(expected)
         mismatches += not error <= _TOLERANCE
-        note = " (as jnp: its kernel is on trial)" if held_back else ""
-        print(f"{name:22}{'ok' if error <= _TOLERANCE else 'MISMATCH':10}error {error:.1e}{note}")
+        print(f"{name:22}{'ok' if error <= _TOLERANCE else 'MISMATCH':10}error {error:.1e}")
     return min(mismatches, 1)
 
 

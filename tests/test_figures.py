@@ -52,8 +52,6 @@ def test_a_measured_figure_displaces_a_stated_one_and_a_repeated_one_is_refused(
     assert figures.contests({"a": stated, "b": measured})["w"][OURS]["gpu_micros"] == 2
     with pytest.raises(ValueError, match="b repeats 'w'"):
         figures.contests({"a": measured, "b": measured})
-    with pytest.raises(ValueError, match="on trial"):
-        figures.contests({"a": measured | dict(trial_kernels=True)})
 
 
 def test_a_run_can_be_published(tmp_path):

@@ -21,11 +21,6 @@ __device__ Color<Real> color_of(const Quad<T, 4>& stored) {
   return {quad[0], quad[1], quad[2]};
 }
 
-template <typename Fine>
-__device__ auto sample_at(const Fine& fine, int frame, int k, int y, int x) {
-  return Fine::sample(fine.load(frame, k, y, Columns<1>(x, fine.extent().width, false)), 0);
-}
-
 // The filter's tap `offset` places from its middle, at most 2.
 __device__ inline int tap(int offset) { return offset == 0 ? 6 : offset % 2 ? 4 : 1; }
 
@@ -98,7 +93,5 @@ void with_blend_buffers(const Call& call, Fn&& fn) {
        FrameGradients<T, Pixel>{d_images.as<Pixel>(), call.output("d_masks").as<T>()});
   });
 }
-
-void fused_blend_backward(Call& call);
 
 }  // namespace jax_ext::pixels

@@ -47,9 +47,9 @@ struct StridedRuns {
   }
 };
 
-inline bool takes_strides(const Call& call, int64_t width) {
+inline bool takes_strides(int64_t width) {
   constexpr int kLeastWidth = 12;
-  return call.flag("strided") && width >= kLeastWidth && width < INT_MAX - kStrides;
+  return width >= kLeastWidth && width < INT_MAX - kStrides;
 }
 
 // `reduce_runs` for a reduction of rows of T, V values at a time.
@@ -57,7 +57,7 @@ template <typename T, int V, typename Op>
 void reduce_rows(const Runs& runs, int64_t width, const Op& op, Call& call,
                  Empty empty = Empty::kCleared) {
   if constexpr (V == 1 && std::is_same_v<Acc<T>, float>) {
-    if (takes_strides(call, width)) {
+    if (takes_strides(width)) {
       const int stride = ceil_div(width, kStrides);
       return reduce_runs(runs, stride, StridedRuns<Op>{op, int(width), stride}, call, empty);
     }
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kMapThreads)
 template <typename Map>
 void map_any_rows(const Call& call, const Ids& ids, int64_t pieces, const Map& map) {
   if constexpr (sizeof(typename Map::Value) <= 4) {
-    if (takes_strides(call, pieces)) {
+    if (takes_strides(pieces)) {
       const RowLayout layout(ceil_div(pieces, kStrides), kMapThreads, kMapThreads);
       const dim3 blocks = layout.blocks(ceil_div(int64_t{ids.rows}, layout.groups * kStridedRows));
       return launch(map_strides<Map>, {blocks, kMapThreads}, call.stream, ids, layout, pieces, map);

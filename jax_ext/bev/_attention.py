@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, segments, sharding, trial
+from jax_ext._core import checks, segments, sharding
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel
@@ -89,11 +89,9 @@ _attend = Differentiable(
         lambda value, weights, **_: {"out": ((*weights.shape[:2], value.shape[2]), value.dtype)},
         _forward,
         indexed=lambda value, **_: value.shape[0] * value.shape[1],
-        worthwhile=trial.enabled,
     ),
     wrt=["value", "locations", "weights"],
     reference=_backward,
-    worthwhile=trial.enabled,
 )
 
 
@@ -135,8 +133,8 @@ def deformable_attention(
       weights: The attention weights, already normalised. With a half-precision `value`, cast them
         to its dtype, or they will promote the result.
       deterministic: Whether the kernels must give the same bits on every run, for gradients too.
-      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
-        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. `None` runs the
+        kernels where it can.
 
     Returns:
       The sums, in the dtype that `value` and `weights` promote to.

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import scatter
-from jax_ext._core import checks, segments, sharding, trial
+from jax_ext._core import checks, segments, sharding
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel
@@ -40,7 +40,7 @@ def _choose(by_columns: bool, **call: Any) -> str:
 def _padding(context: Array, implementation: Implementation) -> int:
     """How many zero channels to append, so that the kernels can move a row as whole vectors."""
     channels = context.shape[-1]
-    if not trial.enabled() or implementation == "jnp" or not isinstance(channels, int):
+    if implementation == "jnp" or not isinstance(channels, int):
         return 0
     return -channels % _VECTOR[context.dtype.itemsize] if channels > 2 else 0
 
@@ -54,7 +54,7 @@ _splat = Differentiable(
         indexed=segments.longest_axis,
     ),
     wrt=["depth", "context"],
-    strategy=lambda by_columns, **_: "columns" if by_columns and trial.enabled() else "rays",
+    strategy=lambda by_columns, **_: "columns" if by_columns else "rays",
 )
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, trial
+from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel
@@ -23,17 +23,14 @@ _iou = Kernel(
     lambda a, b, **_: {"iou": ((a.shape[0], b.shape[0]), a.dtype)},
     _every_pair,
     indexed=lambda a, b, **_: max(a.shape[0], b.shape[0]),
-    worthwhile=trial.enabled,
 )
 _aligned_iou = Differentiable(
     Kernel(
         "aligned_iou",
         lambda a, **_: {"iou": (a.shape[:-1], a.dtype)},
         lambda a, b, volume: dict(iou=_geometry.iou(a, b, volume)),
-        worthwhile=trial.enabled,
     ),
     wrt=["a", "b"],
-    worthwhile=trial.enabled,
 )
 
 
@@ -56,8 +53,8 @@ def iou(
         towards +y.
       b: The boxes to compare them with.
       volume: Whether to compare volumes rather than the outlines seen from above.
-      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
-        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. `None` runs the
+        kernels where it can.
 
     Returns:
       The IoU of each pair, from 0 to 1, in the boxes' dtype.
@@ -96,8 +93,8 @@ def aligned_iou(
       a: Boxes. Each is `(x, y, z, dx, dy, dz, yaw)`.
       b: The boxes to compare them with.
       volume: Whether to compare volumes rather than the outlines seen from above.
-      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
-        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. `None` runs the
+        kernels where it can.
 
     Returns:
       The IoU of each pair, from 0 to 1, in the boxes' dtype.

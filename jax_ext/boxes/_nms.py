@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, faults, trial
+from jax_ext._core import checks, faults
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Kernel
 from jax_ext._core.operation import operation
@@ -56,7 +56,6 @@ _nms = Kernel(
     lambda scores, **_: {"keep": (scores.shape, bool)},
     _reference,
     indexed=lambda scores, **_: scores.size,
-    worthwhile=trial.enabled,
 )
 
 
@@ -82,8 +81,8 @@ def nms(
       threshold: A number from 0 to 1, which may be traced.
       classes: The integer class of each box. If given, a box suppresses only those of its own
         class.
-      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
-        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. `None` runs the
+        kernels where it can.
 
     Returns:
       Booleans in the order of `boxes`, true for those that are kept.

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, trial
+from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Kernel
 from jax_ext._core.operation import operation
@@ -37,7 +37,6 @@ _points_in_boxes = Kernel(
     lambda points, **_: {"holders": (points.shape[:1], np.int32)},
     _reference,
     indexed=lambda boxes, **_: boxes.shape[0],
-    worthwhile=trial.enabled,
 )
 
 
@@ -56,8 +55,8 @@ def points_in_boxes(
     Args:
       points: Positions, as `(x, y, z)`.
       boxes: Boxes. Each is `(x, y, z, dx, dy, dz, yaw)`.
-      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
-        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. `None` runs the
+        kernels where it can.
 
     Returns:
       The int32 index of each point's box, or -1 for a point that is in none.

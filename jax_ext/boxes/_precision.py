@@ -65,7 +65,7 @@ def average_precision(
         unmatched detection that reaches `threshold` with one of these is left out.
       volume: Whether to compare volumes rather than the outlines seen from above.
       implementation: That of the IoU. `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp.
-        While the kernels are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
+        `None` runs the kernels where it can.
 
     Returns:
       A scalar from 0 to 1, or NaN if there is no true box to find.

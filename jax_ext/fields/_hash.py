@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import _jax, checks, trial
+from jax_ext._core import _jax, checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
@@ -54,12 +54,12 @@ def _order(batch: int, positions: Any, table_size: int, coherent: bool, determin
     pays = count >= _FEWEST_TO_SORT and dimensions < 4 and not coherent
     if not (fits and pays):
         return "given"
-    return "stably sorted" if deterministic and trial.enabled() else "sorted"
+    return "stably sorted" if deterministic else "sorted"
 
 
 def _few_levels(resolutions: Sequence[int]) -> bool:
     """Whether there are so few levels that sorting the points costs more than it saves."""
-    return trial.enabled() and len(resolutions) < _FEWEST_LEVELS_TO_SORT
+    return len(resolutions) < _FEWEST_LEVELS_TO_SORT
 
 
 def _encode_strategy(

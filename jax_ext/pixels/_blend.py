@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, trial
+from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel
@@ -96,7 +96,6 @@ _float = Differentiable(
         indexed=lambda images, **_: math.prod(images.shape[:2]),
     ),
     wrt=("images", "masks"),
-    strategy=lambda **_: "fused" if trial.enabled() else "stepwise",
 )
 
 

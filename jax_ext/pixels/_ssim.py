@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, trial
+from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
@@ -61,10 +61,9 @@ def _shapes(a: Any, padding: str, **_: Any) -> Shapes:
 
 
 _ssim = Differentiable(
-    Kernel("ssim", _shapes, _reference, optional=["slopes"], worthwhile=trial.enabled),
+    Kernel("ssim", _shapes, _reference, optional=["slopes"]),
     wrt=["a", "b"],
     saved=["slopes"],
-    worthwhile=trial.enabled,
 )
 
 
@@ -89,9 +88,8 @@ def ssim(
         does, so each side must be at least 11. "same" pads with zeros and has a window for every
         pixel, as the loss of 3D Gaussian splatting does.
       data_range: The difference between white and black, a static positive number.
-      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
-        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set. The kernels have no
-        float64.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. `None` runs the
+        kernels where it can. They have no float64.
 
     Returns:
       The score of each pair, in the dtype that `a` and `b` promote to.

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, faults, trial
+from jax_ext._core import checks, faults
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Kernel
 from jax_ext._core.operation import operation
@@ -62,7 +62,6 @@ _curve_order = Kernel(
     lambda cells, **_: {"order": (cells.shape[:1], np.int32)},
     _reference,
     indexed=lambda cells, **_: cells.shape[0],
-    worthwhile=trial.enabled,
 )
 
 
@@ -86,8 +85,8 @@ def curve_order(
         padding within it.
       batch: The integer id of each cell's cloud. The order is by id first, and a negative id marks
         padding.
-      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
-        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. `None` runs the
+        kernels where it can.
 
     Returns:
       The indices for which `cells[order]` follows the curve. Equal cells keep their order, and

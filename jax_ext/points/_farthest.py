@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, faults, trial
+from jax_ext._core import checks, faults
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Kernel
 from jax_ext._core.operation import operation
@@ -54,7 +54,6 @@ _farthest_points = Kernel(
     lambda starts, n, **_: {"picks": ((starts.shape[0], n), np.int32)},
     _reference,
     indexed=lambda points, **_: points.shape[0],
-    worthwhile=trial.enabled,
 )
 
 
@@ -80,8 +79,8 @@ def farthest_points(
         marks padding. Points with different ids count as infinitely far apart, so the clouds share
         the `n` picks and are thinned to the same spacing.
       batch_size: The static number of clouds. If it is given, each cloud gets `n` picks of its own.
-      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
-        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. `None` runs the
+        kernels where it can.
 
     Returns:
       Indices into `points`, with a leading axis only if `batch_size` is given. No index comes

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_ext import scatter
-from jax_ext._core import checks, trial
+from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext._core.operation import operation
@@ -32,7 +32,6 @@ _knn, _knn_features, _ball_query = (
         tables=["points", "batch"],
         optional=["indices", "distances"],
         indexed=lambda points, **_: points.shape[0],
-        worthwhile=trial.enabled,
     )
     for name in ("knn", "knn_features", "ball_query")
 )
@@ -141,8 +140,8 @@ def knn(
         marks padding.
       query_batch: The id of each query. A query finds only points with the same id.
       deterministic: Makes the kernels give the same bits for the gradient of `points` on every run.
-      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
-        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. `None` runs the
+        kernels where it can.
 
     Returns:
       `(indices, distances)`, nearest first. Distances are squared, and are computed in at least
@@ -198,8 +197,8 @@ def ball_query(
       batch: The integer id of each point's cloud, for a ragged batch, in any order. A negative id
         marks padding.
       query_batch: The id of each query. A query finds only points with the same id.
-      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
-        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. `None` runs the
+        kernels where it can.
 
     Returns:
       Indices into `points` in ascending order, followed by -1 where a ball holds fewer than `k`.
@@ -242,8 +241,8 @@ def chamfer(
         the mean.
       b: The other cloud.
       deterministic: Makes the kernels give the same bits for the gradients on every run.
-      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. While the kernels
-        are on trial, `None` runs jnp unless `JAX_EXT_TRIAL_KERNELS=1` is set.
+      implementation: `"cuda"` runs the CUDA kernels and `"jnp"` runs plain jnp. `None` runs the
+        kernels where it can.
 
     Returns:
       A scalar with gradients in both clouds. It is 0 if either is empty or holds only padding.

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, trial
+from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.kernel import Arrays, Shapes
 from jax_ext._core.operation import operation
@@ -31,7 +31,7 @@ def _reference(rays: Dense, weights: Array, values: Array | None = None) -> Arra
 
 def _strategy(batch: int, weights: Any, values: Any = None, starts: Any = None, **_: Any) -> str:
     """ "rows" divides a sample's channels among threads; "tiles" divides the samples."""
-    if not trial.enabled() or values is None or values.shape[-1] <= _NARROW:
+    if values is None or values.shape[-1] <= _NARROW:
         return "tiles"
     fits = batch * max(weights.size, 1 if starts is None else starts.size) <= checks.INT32_MAX
     return "rows" if fits and (starts is None or batch * values.size > _FEW_VALUES) else "tiles"

@@ -10,7 +10,7 @@ from jax_ext._core.kernel import Arrays, Shapes
 from jax_ext.rays._distortion import distortion_terms
 from jax_ext.rays._products import times
 from jax_ext.rays._segments import Dense
-from jax_ext.rays._tiled import RayOp, lookahead
+from jax_ext.rays._tiled import RayOp
 
 FUSED_CHANNELS = 3
 _RESULTS = ("weights", "transmittance", "opacity", "depth", "distortion", "color")
@@ -81,5 +81,4 @@ composite = RayOp(
     _reference,
     ["field", "colors", "deltas", "ts"],
     optional=_RESULTS,
-    strategy=lookahead,
 )

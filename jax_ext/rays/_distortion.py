@@ -12,7 +12,7 @@ from jax_ext._core.operation import operation
 from jax_ext.rays._packing import Packing
 from jax_ext.rays._products import times
 from jax_ext.rays._segments import Dense
-from jax_ext.rays._tiled import RayOp, broadcast, check_samples, lookahead
+from jax_ext.rays._tiled import RayOp, broadcast, check_samples
 
 
 def distortion_terms(rays: Dense, weights: Array, deltas: Array, ts: Array) -> Array:
@@ -30,9 +30,7 @@ def _reference(rays: Dense, weights: Array, deltas: Array, ts: Array) -> Arrays:
     return {"loss": rays.total(distortion_terms(rays, *map(rays.read, (weights, deltas, ts))))}
 
 
-_distortion = RayOp(
-    "distortion_loss", _shapes, _reference, ["weights", "deltas", "ts"], strategy=lookahead
-)
+_distortion = RayOp("distortion_loss", _shapes, _reference, ["weights", "deltas", "ts"])
 
 
 @operation("weights", "deltas", "ts", "packing")

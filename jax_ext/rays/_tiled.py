@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ext._core import checks, trial
+from jax_ext._core import checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
@@ -21,11 +21,6 @@ from jax_ext.rays._segments import Dense, Packed
 # Upper bounds on the sizes in cuda/rays/layout.cuh, whose handlers check them.
 _LEAST_TILE = 768
 _PLAN_WORDS_PER_TILE = 16
-
-
-def lookahead(**_: Any) -> str:
-    """The strategy of the kernels that can use cuda/rays/lookahead.cuh."""
-    return "lookahead" if trial.enabled() else "tiles"
 
 
 class RayOp:

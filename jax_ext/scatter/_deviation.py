@@ -52,7 +52,6 @@ _moments_kernel = Kernel(
     _shapes,
     _reference,
     optional=["mean", "count"],
-    worthwhile=_strategy.on_trial("segment_std"),
     strategy=_strategy.for_terms,
     indexed=segments.longest_axis,
 )

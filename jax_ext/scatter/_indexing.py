@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import _jax, checks, trial
+from jax_ext._core import _jax, checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.containers import STATIC
 from jax_ext._core.kernel import Arrays
@@ -55,7 +55,6 @@ class Indexing:
             planned=self.ids.size if "order" in self.arrays else 0,
             deterministic=self.deterministic,
             hinted=self.hinted,
-            strided=trial.enabled(),  # see cuda/scatter/strided.cuh
             **keywords,
         )
 

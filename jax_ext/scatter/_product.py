@@ -32,7 +32,6 @@ _factors = Kernel(
     "segment_product",
     _shapes,
     _reference,
-    worthwhile=_strategy.on_trial("segment_prod"),
     strategy=_strategy.for_terms,
     indexed=segments.longest_axis,
 )

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_ext._core import checks, segments, trial
+from jax_ext._core import checks, segments
 from jax_ext._core.checks import Implementation
 from jax_ext._core.gradients import Differentiable, define_jvp
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
@@ -102,13 +102,13 @@ def _softmax_jvp(primals: tuple[Array, Indexing], tangents: Any) -> tuple[Array,
     data, index = primals
     weights = _softmax(data, index)
     wide, change = segments.for_sums(weights), index.wide(tangents[0])
-    average = _average(wide, change, index, fused=trial.enabled())
+    average = _average(wide, change, index)
     return weights, (wide * (change - average)).astype(data.dtype)
 
 
-def _average(weights: Array, values: Array, index: Indexing, fused: bool) -> Array:
+def _average(weights: Array, values: Array, index: Indexing) -> Array:
     """For each row, the weighted sum of the values in its segment."""
-    return read_rows(sum_rows(weights * values, index, fused=fused), index, fused=fused)
+    return read_rows(sum_rows(weights * values, index, fused=True), index, fused=True)
 
 
 @jax.custom_jvp
@@ -123,7 +123,7 @@ def _log_softmax(data: Array, index: Indexing) -> Array:
 def _log_softmax_jvp(primals: tuple[Array, Indexing], tangents: Any) -> tuple[Array, Array]:
     data, index = primals
     logs, change = _log_softmax(data, index), index.wide(tangents[0])
-    return logs, change - _average(jnp.exp(logs), change, index, fused=True)
+    return logs, change - _average(jnp.exp(logs), change, index)
 
 
 @_indexing.segment_operation

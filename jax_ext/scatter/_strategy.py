@@ -13,12 +13,11 @@ The strategies are:
 "claims"     atomics on row numbers, which find the last row of each id
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 
-from jax_ext._core import checks, trial
+from jax_ext._core import checks
 
 _NARROW = 32  # up to this width, a row's atomics cost less than sorting it
 _NARROW_WITH_PLAN = 16  # and up to this one, less than reading it out of order
@@ -43,20 +42,6 @@ def worthwhile(batch: int, data: Any, ids: Any, deterministic: bool = False, **_
     return deterministic or data.dtype.itemsize != 4 or batch * ids.size > _FEW_ROWS
 
 
-def on_trial(op: str) -> Callable[..., bool]:
-    """The `worthwhile` rule of an op whose only kernel is on trial."""
-
-    def worthwhile(deterministic: bool, **_: Any) -> bool:
-        if deterministic and not trial.enabled() and not checks.deterministic(op, False):
-            checks.warn(
-                f"{op}: deterministic=True binds only the kernel, which does not run by default. "
-                'Pass implementation="cuda", or set XLA_FLAGS=--xla_gpu_deterministic_ops=true.'
-            )
-        return trial.enabled()
-
-    return worthwhile
-
-
 def in_order(ids: Any, planned: int, **_: Any) -> str:
     """A plan is of use only while its rows are whole: not cut by sharding, nor joined by vmap."""
     return "plan" if planned == ids.size else "sort"
@@ -70,7 +55,7 @@ def _atomics_suit(
     if data.dtype.itemsize == 2 and batch * size * columns > _FEW_VALUES // 2 + 12 * rows:
         return False
     cached = batch * size * columns <= _CACHED_TABLE
-    if trial.enabled() and columns % _VECTOR:
+    if columns % _VECTOR:
         columns *= 2  # these atomics then move one value at a time, where a sort's rows do not
     if planned == ids.size:
         return columns <= _NARROW_WITH_PLAN
@@ -111,7 +96,7 @@ def for_terms(deterministic: bool, **call: Any) -> str:
 
 
 def for_exponentials(**call: Any) -> str:
-    if not trial.enabled() or call["deterministic"]:
+    if call["deterministic"]:
         return in_order(**call)
     chosen = for_terms(**call)
     if chosen == "atomics" and call["batch"] * call["data"].size <= _FEW_EXPONENTIALS:
@@ -124,13 +109,13 @@ def for_extremum(outputs: tuple[str, ...], **call: Any) -> str:
         if not _atomics_suit(sums=False, **call):
             return in_order(**call)
         long = call["ids"].size >= _MANY_PER_SEGMENT * call["size"]
-        return "screened" if long and trial.enabled() else "atomics"
-    if trial.enabled() and _terms_suit(**call):
+        return "screened" if long else "atomics"
+    if _terms_suit(**call):
         return "ranks"
-    return "presorted" if trial.enabled() and _skips_sort(**call) else in_order(**call)
+    return "presorted" if _skips_sort(**call) else in_order(**call)
 
 
 def for_distinct(ids: Any, size: int, planned: int, **_: Any) -> str:
     ordered = in_order(ids, planned)
     fits = size <= _CLAIMS_PER_ROW * ids.size
-    return "claims" if trial.enabled() and ordered == "sort" and fits else ordered
+    return "claims" if ordered == "sort" and fits else ordered

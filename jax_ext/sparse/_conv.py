@@ -9,7 +9,7 @@ from jax import Array
 from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_ext._core import _jax, checks, trial
+from jax_ext._core import _jax, checks
 from jax_ext._core.checks import Implementation
 from jax_ext._core.operation import operation
 from jax_ext.sparse._gemm import NARROW_WIDTHS, depthwise, gather_gemm
@@ -44,9 +44,7 @@ def _convolve(features: Array, matrices: Array, groups: int, routes: Any, **opti
     dense = lambda x, w: gather_gemm(dict(features=x, weight=w, **routes), **options)["out"]
     if groups == 1:
         return dense(features, matrices)
-    # While the depthwise kernel is on trial, its jnp fallback would run. For groups of several
-    # channels, the batch of ordinary convolutions below is faster than that.
-    if width == 1 or (width in NARROW_WIDTHS and outputs == channels and trial.enabled()):
+    if width == 1 or (width in NARROW_WIDTHS and outputs == channels):
         operands = dict(features=jnp.repeat(features, outputs // channels, 1), weight=matrices)
         path = options["implementation"]
         return depthwise(operands | routes, width=width, implementation=path)["out"]

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ext import scatter
-from jax_ext._core import checks, faults, trial
+from jax_ext._core import checks, faults
 from jax_ext._core.checks import Implementation, OnOverflow
 from jax_ext._core.operation import operation
 from jax_ext.sparse._cells_reference import inside
@@ -85,14 +85,11 @@ def to_dense(
     report_duplicates(op, real.sum() - (owners < len(coords)).sum(), on_overflow)
     message = f"{{count}} rows of coords have a batch past batch_size={batch_size}"
     faults.warn_if(op, (inside(coords, grid) & ~real).sum(), on_overflow, message)
-    if trial.enabled():
-        # Here only the duplicate check reads `owners`, and plain jit drops that check. So the grid
-        # is traversed once, to zero it, and not at all for the gradient. In `spread` the last write
-        # wins, so the rows are reversed to keep the first row of a repeated cell.
-        zeros = jnp.zeros((count, features.shape[1]), features.dtype)
-        dense = scatter.spread(zeros, features[::-1], cells[::-1], implementation=implementation)
-    else:
-        dense = scatter.gather(features, owners, implementation=implementation)
+    # Only the duplicate check reads `owners`, and plain jit drops that check. So the grid is
+    # traversed once, to zero it, and not at all for the gradient. In `spread` the last write wins,
+    # so the rows are reversed to keep the first row of a repeated cell.
+    zeros = jnp.zeros((count, features.shape[1]), features.dtype)
+    dense = scatter.spread(zeros, features[::-1], cells[::-1], implementation=implementation)
     return dense.reshape(batch_size, *grid, features.shape[1])
 
 

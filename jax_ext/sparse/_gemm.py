@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ext._core import sharding, trial
+from jax_ext._core import sharding
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext._core.segments import for_sums, read_rows
@@ -105,10 +105,8 @@ gather_gemm = _kernel("sparse_conv", _conv_shapes, _conv_reference, strategy=str
 weight_gradient = _kernel(
     "sparse_weight_gradient", _gradient_shapes, _gradient_reference, strategy=strategy
 )
-depthwise = _kernel("sparse_depthwise", _conv_shapes, _conv_reference, worthwhile=trial.enabled)
-depthwise_gradient = _kernel(
-    "sparse_depthwise_gradient", _gradient_shapes, _gradient_reference, worthwhile=trial.enabled
-)
+depthwise = _kernel("sparse_depthwise", _conv_shapes, _conv_reference)
+depthwise_gradient = _kernel("sparse_depthwise_gradient", _gradient_shapes, _gradient_reference)
 
 
 def _define_derivatives(conv: Kernel, gradient: Kernel) -> None:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ext._core import sharding, trial
+from jax_ext._core import sharding
 from jax_ext._core.checks import INT32_MAX
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext.splats._footprints import LOG_LEAST_ALPHA, TILE, UNSEEN, Footprints, tile_grid
@@ -93,4 +93,4 @@ def _shapes(footprints: Any, width: int, height: int, capacity: int) -> Shapes:
     return {name: (shape, np.int32) for name, shape in sizes.items()}
 
 
-bin_by_tile = Kernel("splat_bin", _shapes, _reference, worthwhile=trial.enabled)
+bin_by_tile = Kernel("splat_bin", _shapes, _reference)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_ext._core import segments, sharding, trial
+from jax_ext._core import segments, sharding
 from jax_ext._core.gradients import Differentiable
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext.splats._footprints import LEAST_ALPHA, TILE, UNSEEN, Footprints, tile_grid
@@ -112,10 +112,7 @@ def _shapes(colors: Any, width: int, height: int, **_: Any) -> Shapes:
 
 # `passed` counts the entries of its tile's list that each pixel passed before it stopped.
 blend = Differentiable(
-    Kernel(
-        "splat_blend", _shapes, _reference, optional=["depth", "passed"], worthwhile=trial.enabled
-    ),
+    Kernel("splat_blend", _shapes, _reference, optional=["depth", "passed"]),
     wrt=["footprints", "colors"],
     saved=["transmittance", "passed"],
-    worthwhile=trial.enabled,
 )

@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array
 
 from jax_ext import fields
-from jax_ext._core import trial
 from jax_ext._core.gradients import define_jvp, define_transpose
 from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext._core.signature import Signature
@@ -149,7 +148,7 @@ def _named(operands: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return {prefix + name: operands.get(name) for name in _OPERANDS}
 
 
-project = Kernel("splat_project", _shapes, _reference, tables=_GAUSSIANS, worthwhile=trial.enabled)
+project = Kernel("splat_project", _shapes, _reference, tables=_GAUSSIANS)
 _tangent = Kernel(
     "splat_project_tangent",
     _float_shapes,
@@ -163,7 +162,6 @@ _backward = Kernel(
     _backward_reference,
     tables=_tables("d_"),
     optional=[f"d_{name}" for name in _OPERANDS],
-    worthwhile=trial.enabled,
 )
 
 

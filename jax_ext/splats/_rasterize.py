@@ -134,8 +134,7 @@ def rasterize(
       on_overflow: "warn" or "ignore", for when `dropped` is not 0.
       deterministic: makes the kernels' gradients the same bits on every run, at some cost in time
         and memory. The images always are.
-      implementation: "cuda", "jnp", or None for the best that the platform has. The kernels are
-        on trial, so None runs jnp unless `JAX_EXT_TRIAL_KERNELS=1`.
+      implementation: "cuda", "jnp", or None for the best that the platform has.
 
     Returns:
       The colour, opacity and depth images, each Gaussian's radii, and the count of dropped pairs.

@@ -89,11 +89,11 @@ def test_sharded_rows_cost_one_all_reduce(implementation, kind, planned):
         ("sum", 128, {}, "sort"),
         ("sum", 128, dict(indices_are_sorted=True), "presorted"),
         ("max", 4, {}, "atomics"),
-        ("argmax", 4, {}, "sort"),
+        ("argmax", 4, {}, "ranks"),
+        ("argmax", 128, {}, "sort"),
     ],
 )
-def test_default_strategy_and_workspace(name, width, options, strategy, monkeypatch):
-    monkeypatch.setenv("JAX_EXT_TRIAL_KERNELS", "0")
+def test_default_strategy_and_workspace(name, width, options, strategy):
     rows = 2**20
     reduce = functools.partial(getattr(scatter, f"segment_{name}"), num_segments=50_000, **options)
     shapes = jax.ShapeDtypeStruct((rows, width), "f4"), jax.ShapeDtypeStruct((rows,), "i4")

@@ -1,7 +1,6 @@
 """Products, standard deviations and log-softmax where the obvious formulas fail."""
 
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from jax_ext import scatter
-from tests.support import assert_close, both_paths, cuda_text, every_path, needs_kernels
+from tests.support import assert_close, both_paths, every_path
 
 IDS = np.array([0, 1, 0, 2, 0, 1, -1, 0])
 both_strategies = pytest.mark.parametrize("deterministic", [False, True])
@@ -77,17 +76,3 @@ def test_log_softmax_of_large_and_masked_values(implementation):
     assert_close(
         pull(jnp.array([1.0, 0, 0, 0, 0, 1]))[0], np.array([1 - low, low - 1, 0, 0, -1, 1])
     )
-
-
-@needs_kernels
-@pytest.mark.parametrize("op", [scatter.segment_prod, scatter.segment_std])
-def test_kernels_on_trial_do_not_run_by_default(op, monkeypatch):
-    monkeypatch.delenv("JAX_EXT_TRIAL_KERNELS")
-    jax.clear_caches()
-    lowered = lambda **options: cuda_text(lambda x: op(x, IDS, 3, **options), jnp.ones(8))
-    with warnings.catch_warnings(action="error"):
-        assert "@jax_ext_" not in lowered()
-        assert "@jax_ext_" in lowered(implementation="cuda", deterministic=True)
-    with pytest.warns(RuntimeWarning, match="deterministic=True binds only the kernel"):
-        lowered(deterministic=True)
-    jax.clear_caches()

@@ -13,7 +13,7 @@ STRATEGIES = ["plain", "fitted", "wgmma"]
 
 def use_strategy(monkeypatch, name):
     """For the programs compiled from now on. On other GPUs than Hopper, "wgmma" is "fitted"."""
-    monkeypatch.setenv("JAX_EXT_TRIAL_KERNELS", str(int(name != "plain")))
+    monkeypatch.setattr("jax_ext.sparse._strategy.FITTED", name != "plain")
     monkeypatch.setenv("JAX_EXT_WGMMA", str(int(name == "wgmma")))
 
 

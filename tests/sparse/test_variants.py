@@ -71,7 +71,7 @@ def test_a_nan_stays_within_its_group(groups, implementation):
 @needs_kernels
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("groups", [1, 16, 64])
-def test_kernels_on_trial_run_only_when_asked_for(groups, strategy, monkeypatch):
+def test_the_strategy_reaches_every_handler(groups, strategy, monkeypatch):
     use_strategy(monkeypatch, strategy)
 
     def gradients(coords, *arrays):
@@ -82,7 +82,7 @@ def test_kernels_on_trial_run_only_when_asked_for(groups, strategy, monkeypatch)
     arrays = np.ones((9, 64), "f2"), np.ones((3, 3, 64 // groups, 64), "f2")
     text = cuda_text(gradients, np.zeros((9, 3), np.int32), *arrays)
     assert set(re.findall(r'strategy = "(\w+)"', text)) == {strategy}
-    assert ("jax_ext_sparse_depthwise" in text) == (groups > 1 and strategy != "plain")
+    assert ("jax_ext_sparse_depthwise" in text) == (groups > 1)
 
 
 def test_groups_must_divide_the_channels():

@@ -45,7 +45,6 @@ class Example:
     trainer: Callable[[Any, Scene, State], Trainer]  # from a run, and any saved state
     renderer: Callable[[Any, State], Renderer]
     prepare: Callable[[Scene, capture.Source], Scene] = lambda scene, source: scene
-    path: Callable[[], str] = jax_ext.default_implementation
     export: Callable[[Path, Any, State], None] = lambda out, run, state: None
 
 
@@ -174,7 +173,7 @@ def _run(example: Example, args: argparse.Namespace, viewer: Viewer | None) -> N
         else:
             (run, scene), state = _begin(example, args), {}
             store.start_fresh()
-        path = {"cuda": "CUDA kernels", "jnp": "jnp fallback"}[example.path()]
+        path = {"cuda": "CUDA kernels", "jnp": "jnp fallback"}[jax_ext.default_implementation()]
         _say(f"path: {path}, on {jax.device_count()} x {jax.devices()[0].device_kind}")
         if viewer:
             viewer.show(run.stage.cameras)

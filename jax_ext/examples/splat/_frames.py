@@ -11,7 +11,6 @@ from jax import Array
 
 import jax_ext
 from jax_ext import splats
-from jax_ext._core import trial
 from jax_ext.examples._common import exposures
 from jax_ext.examples._common.pictures import Frame
 from jax_ext.examples._common.run import State
@@ -32,7 +31,7 @@ def draw(
 
 def room_for(pairs: int, gaussians: int) -> int:
     """A capacity with room to spare. It is a power of two, since each new one means compiling."""
-    kernels = jax_ext.default_implementation() == "cuda" and trial.enabled()
+    kernels = jax_ext.default_implementation() == "cuda"
     spare = 16 if kernels else 2  # pairs for each Gaussian; only jnp pays for unused ones
     return min(1 << math.ceil(math.log2(max(1.2 * pairs, spare * gaussians))), MOST_PAIRS)
 

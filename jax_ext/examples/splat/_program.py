@@ -5,15 +5,12 @@ Photographs that have no poses get them from COLMAP first. `--view FILE.ply` sho
 
 import argparse
 import dataclasses
-import sys
 from pathlib import Path
 
 import jax
 import numpy as np
 
-import jax_ext
 from jax_ext import splats
-from jax_ext._core import trial
 from jax_ext.examples._common import program
 from jax_ext.examples._common.run import State
 from jax_ext.examples._common.viewer import Viewer
@@ -50,15 +47,8 @@ def _show_file(example: program.Example, args: argparse.Namespace, viewer: Viewe
     viewer.serve_until_interrupted(Painter(jax.device_put(gaussians), np.zeros(3, np.float32)))
 
 
-def _path() -> str:
-    if jax_ext.default_implementation() == "cuda" and not trial.enabled():
-        print("note: JAX_EXT_TRIAL_KERNELS=1 turns on the rasteriser's kernels", file=sys.stderr)
-        return "jnp"
-    return jax_ext.default_implementation()
-
-
 def main() -> None:
-    parts = _config.choose, Run, Trainer, Renderer, _pinholes.undistorted, _path, _export
+    parts = _config.choose, Run, Trainer, Renderer, _pinholes.undistorted, _export
     example = program.Example("splat", *parts)
     parser = program.parser(example, __doc__, steps="7,000")
     add = parser.add_argument
