@@ -18,6 +18,13 @@ __device__ inline void copy16(void* to, const void* from, bool wanted = true) {
                : "memory");
 }
 
+// The same for 4 bytes.
+__device__ inline void copy4(void* to, const void* from, bool wanted = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(wanted ? 4 : 0)
+               : "memory");
+}
+
 // Closes a group of this thread's copies.
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -66,14 +66,22 @@ class CellTable {
       probes[i] = start(queries[i]);
       entries[i] = wanted[i] ? __ldg(slots_ + probes[i].slot) : kEmpty;
     }
+    for (bool is_probing = true; is_probing;) {
+      bool missed[N];
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      while (entries[i] != kEmpty && (entries[i] & ~id_mask_) != probes[i].tag) {
+      for (int i = 0; i < N; ++i)
+        missed[i] = entries[i] != kEmpty && (entries[i] & ~id_mask_) != probes[i].tag;
+      is_probing = false;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
         advance(probes[i]);
-        entries[i] = __ldg(slots_ + probes[i].slot);
+        if (missed[i]) entries[i] = __ldg(slots_ + probes[i].slot);
+        is_probing |= missed[i];
       }
-      ids[i] = entries[i] == kEmpty ? -1 : static_cast<int32_t>(entries[i] & id_mask_);
     }
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      ids[i] = entries[i] == kEmpty ? -1 : static_cast<int32_t>(entries[i] & id_mask_);
 #pragma unroll
     for (int i = 0; i < N; ++i) held[i] = ids[i] >= 0 ? cells[ids[i]] : queries[i];
 #pragma unroll
@@ -108,155 +116,66 @@ class CellTable {
   uint32_t size_, id_mask_;
 };
 
-// A hash that four cells along x share.
-__device__ inline uint32_t hash_of_four(const Cell& cell) {
-  const uint32_t hash = cell.batch * 0x9e3779b1u + cell.at[0] * 0x85ebca77u +
-                        cell.at[1] * 0xc2b2ae3du + (cell.at[2] >> 2) * 0x27d4eb2fu;
-  return (hash ^ hash >> 15) * 0x2c1b3c6du;
-}
-
-// A variant of `CellTable` for kernel maps, which reads less memory. A slot holds the cell's linear
-// index in the grid (its "number") beside its row, so a match needs no second read, and four cells
-// along x start their probes in one 32-byte sector. Only a cell whose number does not fit the slot
-// is compared with its row's coords.
-class NumberedTable {
- public:
-  NumberedTable(Call& call, int rows, const Shape& shape)
-      : sectors_(std::min<int64_t>(int64_t{rows} * 3 / 4 + 1, UINT32_MAX / 4)),
-        row_bits_(bits_for(rows)),
-        shape_(shape) {
-    slots_ = call.workspace.take<Slot>(call.batch() * sectors_ * 4);
-    uint64_t batches = kInexact >> row_bits_;
-    for (const int32_t size : shape.size) batches /= std::max(size, 1);
-    exact_batches_ = std::min<uint64_t>(batches, INT32_MAX);
-  }
-
-  Fill emptying(const Call& call) const { return {slots_, call.batch() * sectors_ * 32, 0xff}; }
-
-  __device__ NumberedTable of_sample(int64_t sample) const {
-    NumberedTable own = *this;
-    own.slots_ += sample * sectors_ * 4;
-    return own;
-  }
-
-  // As `CellTable::insert`, for a cell inside the grid.
-  template <typename CellOf>
-  __device__ int32_t insert(const Cell& cell, int32_t row, CellOf cell_of) const {
-    const Slot entry = tag_of(cell) | row;
-    for (uint32_t slot = first_slot(cell);; slot = after(slot)) {
-      const Slot found = atomicCAS(slots_ + slot, kEmpty, entry);
-      if (found == kEmpty) return -1;
-      if (holds(found, entry, cell, cell_of)) {
-        return entry < found ? row_in(max(atomicMin(slots_ + slot, entry), entry)) : row;
-      }
-    }
-  }
-
-  // As `CellTable::find_each`. A query that is outside the grid must have a coordinate of -1.
-  template <int N>
-  __device__ void find_each(const Cell (&queries)[N], const bool (&wanted)[N], const Cell* cells,
-                            int32_t (&rows)[N]) const {
-    uint32_t slots[N];
-    Slot entries[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const bool inside = (queries[i].at[0] | queries[i].at[1] | queries[i].at[2]) >= 0;
-      slots[i] = first_slot(queries[i]);
-      entries[i] = wanted[i] && inside ? __ldg(slots_ + slots[i]) : kEmpty;
-    }
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const Slot tag = tag_of(queries[i]);
-      while (entries[i] != kEmpty &&
-             !holds(entries[i], tag, queries[i], [&](int32_t row) { return cells[row]; })) {
-        slots[i] = after(slots[i]);
-        entries[i] = __ldg(slots_ + slots[i]);
-      }
-      rows[i] = entries[i] == kEmpty ? -1 : row_in(entries[i]);
-    }
-  }
-
- private:
-  using Slot = unsigned long long;
-  static constexpr Slot kEmpty = ~Slot{0}, kInexact = Slot{1} << 63;
-
-  __device__ Slot tag_of(const Cell& cell) const {
-    Slot number = cell.batch;
-#pragma unroll
-    for (int i = 0; i < 3; ++i)
-      number = number * static_cast<uint32_t>(shape_.size[i]) + cell.at[i];
-    return number << row_bits_ | (cell.batch < exact_batches_ ? 0 : kInexact);
-  }
-
-  __device__ int32_t row_in(Slot entry) const { return entry & ((1u << row_bits_) - 1); }
-
-  template <typename CellOf>
-  __device__ bool holds(Slot entry, Slot tag, const Cell& cell, CellOf cell_of) const {
-    return (entry ^ tag) >> row_bits_ == 0 && (tag < kInexact || cell_of(row_in(entry)) == cell);
-  }
-
-  // The hash also rotates the four cells within their sector. Otherwise a plane of constant x, such
-  // as a wall, would crowd every fourth slot.
-  __device__ uint32_t first_slot(const Cell& cell) const {
-    const uint32_t hash = hash_of_four(cell);
-    return __umulhi(hash, sectors_) * 4 + (cell.at[2] + (hash >> 7)) % 4;
-  }
-  __device__ uint32_t after(uint32_t slot) const { return slot + 1 < sectors_ * 4 ? slot + 1 : 0; }
-
-  Slot* slots_;
-  uint32_t sectors_;
-  int row_bits_;
-  Shape shape_;
-  int32_t exact_batches_;  // in which every cell's number fits
-};
-
-// A Bloom filter for each sample. Four cells along x share a word, so neighbours share a load.
+// A Bloom filter for each sample. Four cells along x share a word, so neighbours share a load, and
+// sixteen share a 32-byte sector.
 class CellFilter {
  public:
-  CellFilter(Call& call, int count) : size_(count) {
-    words_ = call.workspace.take<unsigned long long>(call.batch() * size_);
+  CellFilter(Call& call, int count) : sectors_(count / 4 + 1) {
+    words_ = call.workspace.take<unsigned long long>(call.batch() * sectors_ * 4);
   }
 
-  Fill emptying(const Call& call) const { return {words_, call.batch() * size_ * 8, 0}; }
+  Fill emptying(const Call& call) const { return {words_, call.batch() * sectors_ * 32, 0}; }
 
   __device__ CellFilter of_sample(int64_t sample) const {
     CellFilter own = *this;
-    own.words_ += sample * size_;
+    own.words_ += sample * sectors_ * 4;
     return own;
   }
 
   __device__ void insert(const Cell& cell) const {
-    const Place place = place_of(cell);
-    atomicOr(place.word, place.bits);
+    const uint32_t hash = hash_of(cell);
+    const auto bit = [&](int i) { return 1u << (rotation(hash, i) + (cell.at[2] & 3)) % 32; };
+    atomicOr(word_of(cell, hash), uint64_t{bit(2) | bit(3)} << 32 | bit(0) | bit(1));
   }
 
-  __device__ bool may_hold(const Cell& cell) const {
-    const Place place = place_of(cell);
-    return (~__ldg(place.word) & place.bits) == 0;
+  // Bit i says whether the filter may hold the i-th of the four cells that share `cell`'s word.
+  // Higher bits are arbitrary.
+  __device__ uint32_t may_hold_four(const Cell& cell) const {
+    const uint32_t hash = hash_of(cell);
+    const uint2 word = __ldg(reinterpret_cast<const uint2*>(word_of(cell, hash)));
+    const auto turned = [&](uint32_t half, int i) {
+      return __funnelshift_r(half, half, rotation(hash, i));
+    };
+    return turned(word.x, 0) & turned(word.x, 1) & turned(word.y, 2) & turned(word.y, 3);
   }
 
  private:
-  struct Place {
-    unsigned long long *word, bits;
-  };
+  __device__ static uint32_t hash_of(const Cell& cell) {
+    const uint32_t hash = cell.batch * 0x9e3779b1u + cell.at[0] * 0x85ebca77u +
+                          cell.at[1] * 0xc2b2ae3du + (cell.at[2] >> 4) * 0x27d4eb2fu;
+    return (hash ^ hash >> 15) * 0x2c1b3c6du;
+  }
 
-  __device__ Place place_of(const Cell& cell) const {
-    const uint32_t hash = hash_of_four(cell);
-    const uint32_t pattern = hash * 0x297a2d39u;
-    auto bit = [&](int shift) { return 1u << ((pattern >> shift) + cell.at[2]) % 32; };
-    return {words_ + __umulhi(hash, size_), uint64_t{bit(12) | bit(17)} << 32 | bit(22) | bit(27)};
+  // The hash also rotates the words of a sector. Otherwise a plane of constant x, such as a wall,
+  // would crowd every fourth word.
+  __device__ unsigned long long* word_of(const Cell& cell, uint32_t hash) const {
+    return words_ + (__umulhi(hash, sectors_) * 4 + ((cell.at[2] >> 2) + (hash >> 5)) % 4);
+  }
+
+  // A cell sets two bits in each half of its word. The i-th is at this offset plus x % 4, mod 32.
+  __device__ static uint32_t rotation(uint32_t hash, int i) {
+    return hash * 0x297a2d39u >> (27 - 5 * i);
   }
 
   unsigned long long* words_;
-  uint32_t size_;
+  uint32_t sectors_;
 };
 
 // The rows of a coords array [samples, count, 4], found by their cells.
-template <typename Table>
 struct RowIndex {
   const Cell* cells;
   int count;
-  Table table;
+  CellTable table;
   CellFilter filter;
 
   // The first row of `sample` that holds `cell`, or -1.
@@ -272,8 +191,7 @@ struct RowValidity {
 };
 
 // Indexes the rows that lie inside `shape`. The next kernel may overlap this. Defined in find.cu.
-template <typename Table = CellTable>
-RowIndex<Table> index_rows(Call& call, const Tensor& coords, const Shape& shape,
-                           RowValidity validity = {});
+RowIndex index_rows(Call& call, const Tensor& coords, const Shape& shape,
+                    RowValidity validity = {});
 
 }  // namespace jax_ext::sparse

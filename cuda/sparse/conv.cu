@@ -3,7 +3,6 @@
 //
 // A block owns a run of places and a tile of output channels, and visits only the taps that at
 // least one of its places uses.
-#include "sparse/conv_parts.cuh"
 #include "sparse/conv_steps.cuh"
 
 namespace jax_ext::sparse {
@@ -21,12 +20,12 @@ bool try_fitted(Call& call) {
 template <typename T>
 void run_on_tensor_cores(Call& call) {
   if (try_fitted(call)) return;
-  const Tensor weight = call.input("weight");
-  const int64_t outputs = weight.dim(-1);
-  if (weight.dim(-2) <= kChunkVectors * kPerVector<T>) {
+  const auto [inputs, outputs] = channels_of(call);
+  if (inputs <= kChunkVectors * kPerVector<T>) {
     if (outputs <= 16) return run<Tiling<TensorSums<T, 16>, 1, 3, 7>>(call);
     if (outputs <= 32) return run<Tiling<TensorSums<T, 32>, 1, 3, 6>>(call);
-    return run<Tiling<TensorSums<T, 64>, 1, 3, 4>>(call);
+    if (outputs <= 64) return run<Tiling<TensorSums<T, 64>, 1, 3, 4>>(call);
+    return run<Tiling<TensorSums<T, 128>, 1, 3, 3>>(call);
   }
   if (outputs <= 32) return run<Tiling<TensorSums<T, 32>, 2, 2, 5>>(call);
   if (outputs <= 64) return run<Tiling<TensorSums<T, 64>, 2, 2, 4>>(call);
@@ -35,11 +34,12 @@ void run_on_tensor_cores(Call& call) {
 
 template <typename T>
 void run_exactly(Call& call) {
-  if (call.input("weight").dim(-1) <= 32) return run<Tiling<ExactSums<T, 32>, 1, 2, 3>>(call);
+  if (channels_of(call).second <= 32) return run<Tiling<ExactSums<T, 32>, 1, 2, 3>>(call);
   run<Tiling<ExactSums<T, 64>, 1, 2, sizeof(T) == 8 ? 2 : 3>>(call);
 }
 
 void sparse_conv(Call& call) {
+  if (try_thin_conv(call, false)) return;
   dispatch_float(call.input("weight").dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     if constexpr (sizeof(T) >= 4) {

@@ -2,14 +2,13 @@
 //
 // Widths such as 72, 96 and 160 would leave much of a tile of 128 columns empty, and of a step of
 // 64 channels. These tilings take 32 channels in a step.
-#include "sparse/conv_parts.cuh"
 #include "sparse/conv_steps.cuh"
 
 namespace jax_ext::sparse {
 
 bool try_narrow_conv(Call& call) {
   const Tensor weight = call.input("weight");
-  const int64_t inputs = weight.dim(-2), outputs = weight.dim(-1);
+  const auto [inputs, outputs] = std::pair<int64_t, int64_t>(channels_of(call));
   if (weight.item_bytes() != 2 || inputs <= 32 || outputs <= 32) return false;
   if (!aligned({call.input("features"), call.output("out")})) return false;
 

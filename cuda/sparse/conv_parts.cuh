@@ -76,9 +76,4 @@ struct Split {
 // Writes the call's result. It may overlap the kernel that sums the parts.
 void add_parts(Call& call, const float* partials, const Split& split);
 
-// Each of these runs the convolution if it suits the call, and returns whether it did.
-bool try_split_conv(Call& call);   // conv_split.cu
-bool try_narrow_conv(Call& call);  // conv_narrow.cu
-bool try_wgmma_conv(Call& call);   // conv_sm90a.cu
-
 }  // namespace jax_ext::sparse

@@ -5,25 +5,48 @@
 // takes jobs from an atomic counter. A job is one patch of the result, or under split-K one part of
 // a patch's taps (see conv_parts.cuh).
 //
-// The warpgroups are specialised. One, the producer, gathers rows and weights into a circular
-// buffer of stages, and starts on the next job while the two consumers store the last. The
-// consumers multiply slabs: a slab is 64 places, the M of one wgmma instruction.
+// The warps are specialised, and joined by two circular buffers:
+// - The scout, one warp, draws jobs and copies their part of the neighbour table, a tap at a time.
+//   It runs ahead, so that no other warp waits for its chain of dependent reads.
+// - The gatherers, three warps, copy the rows that it names, and the weights, into stages.
+// - The consumers, two warpgroups, multiply the stages and store the sums. A slab is 64 places, the
+//   M of one wgmma instruction.
 #include "sparse/conv_parts.cuh"
 #include "sparse/conv_steps.cuh"
+#include "sparse/ring.cuh"
 #include "sparse/wgmma.cuh"
 
 namespace jax_ext::sparse {
 namespace {
 
 using Slab = wgmma::Panel<wgmma::kRows>;
-constexpr int kWarpPlaces = 16;  // of a slab, for each warp of a consumer and of the producer
+constexpr int kGatherers = 3, kConsumingWarps = 2 * wgmma::kThreads / kWarpSize;
+constexpr int kLanePlaces = 4;  // adjacent places, whose rows eight lanes gather together
+constexpr int kWarpPlaces = kLanePlaces * kWarpSize / Slab::kVectors;
+
+// One tap of a job, as the scout describes it to the gatherers.
+struct alignas(16) Visit {
+  int job;  // -1 after the last
+  unsigned sample;
+  unsigned tile;  // of the packed weights
+  uint8_t slabs;  // a bit for each that uses the tap
+  bool ends_job;
+};
 
 // What the consumers are to do with a stage.
-struct Step {
-  int job;         // -1 after the last
-  uint8_t slabs;   // a bit for each that was gathered
+struct alignas(8) Step {
+  int job;
+  uint8_t slabs;
   uint8_t slices;  // of 16 input channels
   bool ends_job;
+
+  __device__ Step uniform() const {
+    uint2 words = *reinterpret_cast<const uint2*>(this);
+    words = {wgmma::uniform(words.x), wgmma::uniform(words.y)};
+    Step step;
+    memcpy(&step, &words, sizeof step);
+    return step;
+  }
 };
 
 template <typename T_, int kColumns_>
@@ -45,21 +68,20 @@ struct Hopper {
     Slab slabs[kSlabs];
     Words weights[Slab::kVectors][kColumns];
   };
-  static constexpr int kStages = 224 * 1024 / sizeof(Stage);
-  // The steps between starting a stage's copies and awaiting them.
-  static constexpr int kLag = kStages - 2;
+  static constexpr int kStages = (kIsWide ? 224 : 216) * 1024 / sizeof(Stage);
+  static constexpr int kVisits = kStages * sizeof(Stage) <= 216 * 1024 ? 8 : 2;
 
   struct Shared {
     Stage stages[kStages];
+    Vec<int32_t, kLanePlaces> sources[kVisits][kPlaces / kLanePlaces];
+    Visit visits[kVisits];
     Step steps[kStages];
-    uint16_t with_source[kStages][kSlabs]
-                        [4];  // at the end of a job, each warp's places that had a source
-    unsigned drawn[2];
+    Ring<kVisits> visit_ring;
+    Ring<kStages> stage_ring;
+    // At the end of a job, a bit for each place that had a source.
+    uint8_t with_source[kStages][kPlaces / kLanePlaces];
   };
-
-  // Named barriers: one for the producer alone, and two for each stage.
-  static constexpr int kDrawn = 1, kFilled = 2, kEmptied = kFilled + kStages;
-  static_assert(kLag > 0 && kEmptied + kStages <= 16);
+  static_assert(wgmma::kSharedBytes<Shared> <= 227 * 1024);
 
   // The channel of lane q's n-th sum. Columns are shuffled so that stores are wide and adjacent.
   __device__ static int channel(int q, int n) {
@@ -89,215 +111,193 @@ struct Problem {
   float* partials;   // takes the place of `out` if the taps are split
 };
 
-// A tap, with the sources that the producer's thread brings: lane l has place l % 16 of its warp
-// in slabs l / 16 and 2 + l / 16.
-struct Visit {
-  int tap = -1;
-  uint32_t groups = 0;  // that use the tap
-  int32_t sources[2] = {-1, -1};
-};
-
-// Walks the taps of one job. A whole warp calls each function.
-class JobWalk {
- public:
-  __device__ JobWalk(const Route& route, const Split& split, unsigned run, unsigned part)
-      : route_(route), split_(split), run_(run) {
-    const unsigned taps = split.count_taps(route, run);
-    const int first = split.first_of(part, taps);
-    remaining_ = split.first_of(part + 1, taps) - first;
-    for (int i = 0; i < first && remaining_; ++i) take_tap();
-  }
-
-  __device__ Visit next() {
-    Visit visit;
-    if (!remaining_) return visit;
-    --remaining_;
-    visit.tap = take_tap();
-    const unsigned thread = wgmma::fresh_thread();
-    visit.groups = __ballot_sync(kFullMask, own_ >> visit.tap % kMaskBits & 1);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const unsigned own = (2 * i + thread / kWarpPlaces % 2) * wgmma::kRows +
-                           thread / kWarpSize * kWarpPlaces + thread % kWarpPlaces;
-      const int place = run_ * split_.places + own;
-      if (visit.groups >> own / kGroupRows & 1 && in_range(place, route_.rows)) {
-        visit.sources[i] = route_.sources(visit.tap)[place];
-      }
-    }
-    return visit;
-  }
-
- private:
-  __device__ int take_tap() {
-    while (!left_) {
-      own_ = split_.group_taps(route_, run_, ++word_);
-      left_ = __reduce_or_sync(kFullMask, own_);
-    }
-    const int tap = word_ * kMaskBits + lowest_bit(left_);
-    left_ &= left_ - 1;
-    return tap;
-  }
-
-  const Route route_;
-  const Split& split_;
-  const unsigned run_;
-  int word_ = -1, remaining_;
-  uint32_t own_ = 0,
-           left_ = 0;  // the taps of the lane's group, and those that the run has yet to visit
-};
-
 template <typename Tile, typename T = typename Tile::T>
-class Producer {
+class Scout {
  public:
-  __device__ Producer(typename Tile::Shared& shared, const Problem<T>& problem)
+  __device__ Scout(typename Tile::Shared& shared, const Problem<T>& problem)
       : shared_(shared), problem_(problem) {}
 
   __device__ void run() {
-    wait_for_previous_kernel();  // which packs the weights
-    for (unsigned job = blockIdx.x, round = 0; job < problem_.jobs; round ^= 1) {
-      const unsigned ticket = stage_job(job);
-      if (threadIdx.x == 0) shared_.drawn[round] = gridDim.x + ticket;
-      ptx::await_barrier(Tile::kDrawn, wgmma::kThreads);
-      job = shared_.drawn[round];
+    for (unsigned job = blockIdx.x; job < problem_.jobs;) {
+      walk(job);
+      if (!problem_.tickets) break;
+      if (lane_id() == 0) job = gridDim.x + atomicInc(problem_.tickets, UINT_MAX);
+      job = __shfl_sync(kFullMask, job, 0);
     }
-    // Drains the pipeline, so that no barrier is left with only some of its arrivals.
-    for (int i = 0; i < Tile::kStages; ++i) {
-      begin_step({-1});
-      i <= Tile::kLag ? end_step() : void(++staged_);
-    }
+    begin({-1});
+    shared_.visit_ring.end_filling(at_);
   }
 
  private:
-  // Returns the block's next job number in thread 0, fetched while the last tap is being copied.
-  __device__ unsigned stage_job(int job) {
+  __device__ void walk(int job) {
     const Split& split = problem_.split;
     const Sizes& sizes = problem_.sizes;
-    const unsigned part = job / split.patches;
     const auto [sample, run, tile] = split.patch(job % split.patches);
-    const T* features = problem_.features.data +
-                        int64_t{sample} * problem_.features.count * problem_.features.width;
-    const unsigned first_tile =
-        sample / sizes.samples_per_weight * problem_.routes.taps * sizes.tiles + tile;
-    JobWalk walk(problem_.routes.of_sample(sample), split, run, part);
-    unsigned ticket = problem_.jobs;
-    bool with_source[2] = {};
-    Visit visit = walk.next();
-    do {
-      const Visit next = walk.next();
-      if (next.tap < 0 && threadIdx.x == 0 && problem_.tickets) {
-        ticket = atomicInc(problem_.tickets, UINT_MAX);
-      }
-      if (visit.tap < 0) {  // a run with no taps still has its zeros to store
-        if (!problem_.partials) begin_step({job, 0, 0, true}), report_fed(with_source), end_step();
-        break;
-      }
-      uint8_t slabs = 0;
-#pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-        slabs |= (visit.groups >> 2 * slab & 3 ? 1 : 0) << slab;
-      }
-      const Words* weights = problem_.packed + (uint64_t{first_tile} + visit.tap * sizes.tiles) *
-                                                   sizes.steps * Tile::Packing::kStepWeights;
-      for (int first = 0; first < sizes.in_channels; first += Slab::kChannels) {
-        const int left = sizes.in_channels - first;
-        const uint8_t slices = ceil_div(min(left, Slab::kChannels), wgmma::kDepth);
-        const bool ends_job = next.tap < 0 && left <= Slab::kChannels;
-        auto& stage = begin_step({job, slabs, slices, ends_job});
-        copy_weights(stage, weights, slices);
-        gather(stage, visit, slabs, features, first);
-        weights += Tile::Packing::kStepWeights;
-#pragma unroll
-        for (int i = 0; i < 2; ++i)
-          with_source[i] |= in_range(visit.sources[i], problem_.features.count);
-        if (ends_job) report_fed(with_source);
-        end_step();
-      }
-      visit = next;
-    } while (visit.tap >= 0);
-    return ticket;
-  }
-
-  __device__ typename Tile::Stage& begin_step(Step step) {
-    const int stage = staged_ % Tile::kStages;
-    if (staged_ >= Tile::kStages) ptx::await_barrier(Tile::kEmptied + stage, Tile::kThreads);
-    if (threadIdx.x == 0) shared_.steps[stage] = step;
-    return shared_.stages[stage];
-  }
-
-  // Hands over the stage that was begun kLag steps ago, whose copies have had time to land.
-  __device__ void end_step() {
-    ptx::commit_copies();
-    ptx::await_copies<Tile::kLag>();
-    wgmma::publish_writes();
-    if (staged_ >= Tile::kLag) {
-      ptx::reach_barrier(Tile::kFilled + (staged_ - Tile::kLag) % Tile::kStages, Tile::kThreads);
+    const Route route = problem_.routes.of_sample(sample);
+    const unsigned first_tile = sample / sizes.samples_per_weight * route.taps * sizes.tiles + tile;
+    const unsigned first_place = run * Tile::kPlaces;
+    if (const unsigned own = lane_id() * kGroupRows;
+        own < Tile::kPlaces && in_range(first_place + own, route.rows)) {
+      prefetch(route.order + first_place + own);  // for the consumers
     }
-    ++staged_;
-  }
-
-  __device__ void report_fed(const bool (&with_source)[2]) {
-    const uint32_t low = __ballot_sync(kFullMask, with_source[0]),
-                   high = __ballot_sync(kFullMask, with_source[1]);
-    if (const int slab = lane_id(); slab < Tile::kSlabs) {
-      shared_.with_source[staged_ % Tile::kStages][slab][threadIdx.x / kWarpSize] =
-          (slab < 2 ? low : high) >> slab % 2 * kWarpPlaces;
+    const unsigned part = job / split.patches, taps = split.count_taps(route, run);
+    const int first = split.first_of(part, taps), end = split.first_of(part + 1, taps);
+    if (first == end && !problem_.partials) {  // a run with no taps still has its zeros to store
+      begin({job, sample, 0, 0, true});
+      shared_.visit_ring.end_filling(at_);
+    }
+    for (int word = 0, rank = 0; rank < end; ++word) {
+      const uint32_t own = split.group_taps(route, run, word);
+      for (uint32_t left = __reduce_or_sync(kFullMask, own); left && rank < end; left &= left - 1) {
+        if (rank++ < first) continue;
+        const int tap = word * kMaskBits + lowest_bit(left);
+        const uint32_t groups = __ballot_sync(kFullMask, own >> lowest_bit(left) & 1);
+        const uint8_t slabs = __ballot_sync(kFullMask, groups >> min(2 * lane_id(), 30) & 3);
+        begin({job, sample, first_tile + tap * sizes.tiles, slabs, rank == end});
+        copy_sources(route, tap, first_place);
+        shared_.visit_ring.end_filling(at_);
+      }
     }
   }
 
-  __device__ void copy_weights(typename Tile::Stage& stage, const Words* from, int slices) {
-    const int thread = wgmma::fresh_thread(), left = 2 * slices * Tile::kColumns - thread;
-    Words* to = stage.weights[0] + thread;
-    from += thread;
-#pragma unroll
-    for (int i = 0; i < Tile::Packing::kStepWeights; i += wgmma::kThreads) {
-      if (i < left) ptx::copy16(to + i, from + i);
-    }
+  __device__ void begin(const Visit& visit) {
+    shared_.visit_ring.begin_filling(at_);
+    if (lane_id() == 0) shared_.visits[at_.slot] = visit;
   }
 
-  // Eight lanes copy a row together. Places with no source get zeros.
-  __device__ void gather(typename Tile::Stage& stage, const Visit& visit, uint32_t slabs,
-                         const T* features, int first_channel) {
-    const unsigned thread = wgmma::fresh_thread();
-    const int vector = thread % Slab::kVectors, channel = first_channel + vector * kPerVector<T>;
-    const int count = channel < problem_.features.width ? problem_.features.count : 0;
-    const char* from = reinterpret_cast<const char*>(features + channel);
-    const uint32_t pitch = problem_.features.width * sizeof(T);
+  __device__ void copy_sources(const Route& route, int tap, unsigned first) {
+    int32_t* to = &shared_.sources[at_.slot][0][0] + lane_id();
+    const int32_t* from = route.sources(tap) + first + lane_id();
+    const int count = route.rows - first;
+    if (count >= Tile::kPlaces) {
 #pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      if (!(slabs >> slab & 1)) continue;
-#pragma unroll
-      for (int i = 0; i < kWarpPlaces; i += kWarpSize / Slab::kVectors) {
-        const int place = i + thread % kWarpSize / Slab::kVectors;
-        const uint32_t source =
-            __shfl_sync(kFullMask, visit.sources[slab / 2], slab % 2 * kWarpPlaces + place);
-        ptx::copy16(&stage.slabs[slab].at(thread / kWarpSize * kWarpPlaces + place, vector),
-                    from + uint64_t{source} * pitch, in_range(source, count));
+      for (int own = 0; own < Tile::kPlaces; own += kWarpSize) ptx::copy4(to + own, from + own);
+      return;
+    }
+#pragma unroll 1
+    for (int own = 0; own < Tile::kPlaces; own += kWarpSize) {
+      if (own + lane_id() < count) {
+        ptx::copy4(to + own, from + own);
+      } else {
+        to[own] = -1;
       }
     }
   }
 
   typename Tile::Shared& shared_;
   const Problem<T>& problem_;
-  unsigned staged_ = 0;
+  typename Ring<Tile::kVisits>::Cursor at_;
 };
 
-// Starts moving a later job's part of the map to L2, so that its producer will not wait for memory.
-// Each of the consumers' warps takes a group.
-template <typename T>
-__device__ void prefetch_job(const Problem<T>& problem, unsigned job) {
-  const int own = (wgmma::fresh_thread() - wgmma::kThreads) / kWarpSize * kGroupRows;
-  if (job >= problem.jobs || own >= problem.split.places) return;
-  const auto [sample, run, tile] = problem.split.patch(job % problem.split.patches);
-  const Route route = problem.routes.of_sample(sample);
-  const int place = run * problem.split.places + own;
-  if (!in_range(place, route.rows)) return;
-  prefetch(route.order + place);
-  for (int word = 0; word < mask_words(route.taps); ++word) {
-    if (route.used_taps(place / kGroupRows, word) >> lane_id() & 1) {
-      prefetch(route.sources(word * kMaskBits + lane_id()) + place);
+// The warps take turns at kWarpPlaces places. Eight lanes copy a row together. Each warp is alone
+// at this on its scheduler, so its instructions set the pace, and a step has no branch for each
+// slab.
+template <typename Tile, typename T = typename Tile::T>
+class Gatherer {
+ public:
+  __device__ Gatherer(typename Tile::Shared& shared, const Problem<T>& problem, int warp)
+      : shared_(shared), problem_(problem), warp_(warp) {}
+
+  __device__ void run() {
+    wait_for_previous_kernel();  // which packs the weights
+    for (Visit visit = {}; visit.job >= 0;) {
+      shared_.visit_ring.begin_emptying(visit_);
+      visit = shared_.visits[visit_.slot];
+      if (visit.slabs) note_sources();
+      // A visit with no slabs makes one empty step.
+      const int channels = visit.slabs ? problem_.sizes.in_channels : 0;
+      int first = 0;
+      do {
+        const int left = channels - first;
+        const uint8_t slices = ceil_div(min(left, Slab::kChannels), wgmma::kDepth);
+        const Step step = {visit.job, visit.slabs, slices,
+                           visit.ends_job && left <= Slab::kChannels};
+        shared_.stage_ring.begin_filling(stage_);
+        if (threadIdx.x == 0) shared_.steps[stage_.slot] = step;
+        if (threadIdx.x == 0 && slices) copy_weights(visit, first, slices);
+        if (lane_id() % Slab::kVectors < 2 * slices) gather(visit, first);
+        if (step.ends_job) report_sources();
+        shared_.stage_ring.end_filling(stage_);
+      } while ((first += Slab::kChannels) < channels);
+      shared_.visit_ring.end_emptying(visit_);
     }
   }
-}
+
+ private:
+  static constexpr int kTurns = ceil_div(Tile::kPlaces, kGatherers* kWarpPlaces);
+
+  __device__ unsigned first_place(int turn) const {
+    return (turn * kGatherers + warp_) * kWarpPlaces + lane_id() / Slab::kVectors * kLanePlaces;
+  }
+
+  __device__ bool has_turn(int turn) const {
+    return (turn + 1) * kGatherers * kWarpPlaces <= Tile::kPlaces ||
+           first_place(turn) < Tile::kPlaces;
+  }
+
+  __device__ Vec<int32_t, kLanePlaces> sources_of(int turn) const {
+    return shared_.sources[visit_.slot][first_place(turn) / kLanePlaces];
+  }
+
+  // Of the eight lanes that share places, each keeps the record for one turn.
+  __device__ void note_sources() {
+    const int turn = lane_id() % Slab::kVectors;
+    if (!has_turn(turn)) return;
+    const auto sources = sources_of(turn);
+#pragma unroll
+    for (int i = 0; i < kLanePlaces; ++i)
+      with_source_ |= in_range(sources[i], problem_.features.count) << i;
+  }
+
+  __device__ void copy_weights(const Visit& visit, int first_channel, int slices) {
+    const uint64_t step =
+        uint64_t{visit.tile} * problem_.sizes.steps + first_channel / Slab::kChannels;
+    shared_.stage_ring.filled[stage_.slot].copy(
+        shared_.stages[stage_.slot].weights, problem_.packed + step * Tile::Packing::kStepWeights,
+        2 * slices * Tile::kColumns * sizeof(Words));
+  }
+
+  // Places with no source get zeros.
+  __device__ void gather(const Visit& visit, int first_channel) {
+    const Rows<T>& features = problem_.features;
+    const int vector = lane_id() % Slab::kVectors, channel = first_channel + vector * kPerVector<T>;
+    const int count = channel < features.width ? features.count : 0;
+    const char* from = reinterpret_cast<const char*>(
+        features.data + int64_t{visit.sample} * features.count * features.width + channel);
+    const uint32_t pitch = features.width * sizeof(T);
+    Slab& slabs = shared_.stages[stage_.slot].slabs[0];  // they lie back to back
+    Vec<int32_t, kLanePlaces> sources[kTurns];
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (has_turn(turn)) sources[turn] = sources_of(turn);
+    }
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (!has_turn(turn)) continue;
+#pragma unroll
+      for (int i = 0; i < kLanePlaces; ++i) {
+        const uint32_t source = sources[turn][i];
+        ptx::copy16(&slabs.at(first_place(0) + i, vector) +
+                        turn * kGatherers * kWarpPlaces * Slab::kVectors,
+                    from + uint64_t{source} * pitch, in_range(source, count));
+      }
+    }
+  }
+
+  __device__ void report_sources() {
+    if (const int turn = lane_id() % Slab::kVectors; has_turn(turn)) {
+      shared_.with_source[stage_.slot][first_place(turn) / kLanePlaces] = with_source_;
+    }
+    with_source_ = 0;
+  }
+
+  typename Tile::Shared& shared_;
+  const Problem<T>& problem_;
+  const unsigned warp_;
+  typename Ring<Tile::kVisits>::Cursor visit_;
+  typename Ring<Tile::kStages>::Cursor stage_;
+  uint32_t with_source_ = 0;  // a bit for each place that has had a source, so far in the job
+};
 
 // Stores a lane's sums of one place, which are exactly zero without a source, even under a NaN
 // weight.
@@ -332,7 +332,7 @@ __device__ __forceinline__ void multiply(Sums& sums, const Slab& slab,
   sums.begin();
 #pragma unroll
   for (int slice = 0; slice < kSlices; ++slice) {
-    sums.add(wgmma::along_rows(slab, slice), wgmma::along_rows(weights, slice, first_column));
+    sums.add(wgmma::along_rows(slab), wgmma::along_rows(weights, first_column), slice);
   }
   sums.commit();
   sums.await();
@@ -381,51 +381,57 @@ __device__ __forceinline__ void consume(typename Tile::Shared& shared, const Pro
                                         int consumer) {
   const int first_slab = Tile::kIsWide ? 0 : consumer * Tile::kOwnSlabs;
   const int first_column = Tile::kIsWide ? consumer * Tile::kOwnColumns : 0;
-  for (int stage = 0;;) {
+  for (typename Ring<Tile::kStages>::Cursor at;;) {
     typename Tile::Sums sums[Tile::kOwnSlabs];
     Step step;
     uint32_t with_source = 0;
     do {
-      ptx::await_barrier(Tile::kFilled + stage, Tile::kThreads);
-      step = shared.steps[stage];
+      shared.stage_ring.begin_emptying(at);
+      step = shared.steps[at.slot].uniform();
       if (step.job < 0) return;
+      wgmma::publish_writes();
+      const auto& stage = shared.stages[wgmma::uniform(at.slot)];
 #pragma unroll
       for (int i = 0; i < Tile::kOwnSlabs; ++i) {
         if (!(step.slabs >> (first_slab + i) & 1)) continue;
-        multiply<Slab::kChannels / wgmma::kDepth>(
-            sums[i], shared.stages[stage].slabs[first_slab + i], shared.stages[stage].weights,
-            first_column, step.slices);
+        multiply<Slab::kChannels / wgmma::kDepth>(sums[i], stage.slabs[first_slab + i],
+                                                  stage.weights, first_column, step.slices);
       }
       if (step.ends_job) {
 #pragma unroll
         for (int i = 0; i < 2 * Tile::kOwnSlabs; ++i) {
-          const int row = Tile::Sums::row(i % 2, wgmma::fresh_thread());
-          with_source |= (shared.with_source[stage][first_slab + i / 2][row / kWarpPlaces] >>
-                              row % kWarpPlaces &
-                          1)
-                         << i;
+          const unsigned place =
+              (first_slab + i / 2) * wgmma::kRows + Tile::Sums::row(i % 2, wgmma::fresh_thread());
+          const uint32_t bits = shared.with_source[at.slot][place / kLanePlaces];
+          with_source |= (bits >> place % kLanePlaces & 1) << i;
         }
       }
-      ptx::reach_barrier(Tile::kEmptied + stage, Tile::kThreads);
-      stage = stage + 1 < Tile::kStages ? stage + 1 : 0;
+      shared.stage_ring.end_emptying(at);
     } while (!step.ends_job);
     store_job<Tile>(sums, problem, step.job, first_slab, first_column, with_source);
-    // A wide tile needs no prefetch: its taps take long enough to hide a read from memory.
-    if constexpr (!Tile::kIsWide) prefetch_job(problem, step.job + 2 * gridDim.x);
   }
 }
 
 template <typename Tile, typename T = typename Tile::T>
 __global__ void __launch_bounds__(Tile::kThreads, 1)
     convolve_on_hopper(const __grid_constant__ Problem<T> problem) {
-  // Each thread starts with 168 registers. The consumers take what the producer can spare.
+  // Each thread starts with 168 registers. The consumers take what the first warpgroup can spare.
   constexpr int kKept = Tile::kColumns == 256 ? 56 : 72;
   constexpr bool kTradesRegisters = Tile::kOwnSlabs * Tile::kOwnColumns >= 224;
   auto& shared = wgmma::aligned_shared<typename Tile::Shared>();
   const int warpgroup = __shfl_sync(kFullMask, threadIdx.x / wgmma::kThreads, 0);
+  if (threadIdx.x == 0) {
+    shared.visit_ring.start(1, kGatherers);
+    shared.stage_ring.start(kGatherers, kConsumingWarps);
+    wgmma::publish_writes();
+  }
+  __syncthreads();
   if (warpgroup == 0) {
     if constexpr (kTradesRegisters) wgmma::release_registers<kKept>();
-    Producer<Tile>(shared, problem).run();
+    const int warp = __shfl_sync(kFullMask, threadIdx.x / kWarpSize, 0);
+    warp < kGatherers ? Gatherer<Tile>(shared, problem, warp).run()
+                      : Scout<Tile>(shared, problem).run();
+    ptx::commit_copies(), ptx::await_copies<0>();
     let_next_kernel_start();
   } else {
     if constexpr (kTradesRegisters) wgmma::claim_registers<(3 * 168 - kKept) / 2>();
@@ -438,8 +444,8 @@ void run_jobs(Call& call) {
   const Tensor out = call.output("out");
   const Sizes sizes = sizes_of<typename Tile::Packing>(call);
   Split split(call, Tile::kPlaces, Tile::kColumns);
-  if (split.patches < kPlannedMultiprocessors) {
-    split.divide(std::max(2u, kPlannedMultiprocessors / split.patches), sizes.steps);
+  if (split.patches < kPlannedMultiprocessors) {  // runs differ in taps, so two parts balance badly
+    split.divide(std::max<unsigned>(3, kPlannedMultiprocessors / split.patches), sizes.steps);
   }
   const unsigned jobs = split.patches * split.parts,
                  blocks = std::min<unsigned>(jobs, multiprocessors());
@@ -474,14 +480,25 @@ void run_tile(Call& call, int64_t columns) {
   run_jobs<Hopper<T, kColumns>>(call);
 }
 
+// A wide tile gathers each row fewer times. A narrow one is better where it fills the GPU with no
+// split, and where there are so few places that the partial sums would outweigh the gathers.
+int most_columns(const Call& call) {
+  const unsigned wide = Split(call, Hopper<__half, 256>::kPlaces, 256).patches;
+  const unsigned narrow = Split(call, Hopper<__half, 128>::kPlaces, 128).patches;
+  if (wide >= kPlannedMultiprocessors) return 256;
+  return narrow >= kPlannedMultiprocessors || wide < kPlannedMultiprocessors / 3 ? 128 : 256;
+}
+
 }  // namespace
 
 bool try_wgmma_conv(Call& call) {
-  const Tensor weight = call.input("weight");
-  const int64_t inputs = weight.dim(-2), outputs = weight.dim(-1);
-  if (inputs <= 32 || outputs <= 32 || !aligned({call.input("features")})) return false;
-  return wgmma::run_on_hopper(call, weight.dtype, [&](auto tag) {
-    run_tile<typename decltype(tag)::type>(call, ceil_div(outputs, ceil_div(outputs, 256)));
+  const int inputs = channels_of(call).first, outputs = channels_of(call).second;
+  if (std::min(inputs, outputs) <= 32 || !aligned({call.input("features")})) return false;
+  // mma.sync is faster on a narrow layer, and at storing a narrow result of odd width.
+  if (std::max(inputs, outputs) <= 64 || (outputs < 112 && outputs % 4)) return false;
+  return wgmma::run_on_hopper(call, call.input("weight").dtype, [&](auto tag) {
+    run_tile<typename decltype(tag)::type>(
+        call, ceil_div(outputs, ceil_div(outputs, most_columns(call))));
   });
 }
 

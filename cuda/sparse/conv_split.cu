@@ -96,11 +96,11 @@ __global__ void __launch_bounds__(kAddingThreads)
 }
 
 template <typename Tile, typename T = typename Tile::T>
-bool try_split(Call& call) {
+bool try_split(Call& call, unsigned least_parts = 2) {
   const Sizes sizes = sizes_of<Tile>(call);
   Split split(call, Tile::kThreads, Tile::Sums::kColumns);
   split.divide(ceil_div(kPlannedMultiprocessors * Tile::kBlocks, split.patches), sizes.steps);
-  if (split.parts == 1) return false;
+  if (split.parts < least_parts) return false;
 
   const Rows<T> features = whole_vector_rows<T>(call, call.aligned_input("features"));
   float* partials = call.workspace.take<float>(split.offset(split.patches, 0));
@@ -129,16 +129,20 @@ void add_parts(Call& call, const float* partials, const Split& split) {
 }
 
 bool try_split_conv(Call& call) {
-  const Tensor weight = call.input("weight");
   bool is_done = false;
-  dispatch_float(weight.dtype, [&](auto tag) {
+  dispatch_float(call.input("weight").dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     if constexpr (sizeof(T) <= 4) {
-      // A narrow layer's steps are so short that a second kernel would cost more than it saves.
-      if (weight.dim(-2) <= kChunkVectors * kPerVector<T> || weight.dim(-1) <= 32) return;
+      const auto [inputs, outputs] = channels_of(call);
+      // A narrow layer's steps are so short that two parts would not repay a second kernel.
+      if (outputs <= 32 || inputs <= kChunkVectors * kPerVector<T>) {
+        is_done = outputs <= 32 ? try_split<Tiling<TensorSums<T, 32>, 1, 3, 4>>(call, 3)
+                                : try_split<Tiling<TensorSums<T, 64>, 1, 3, 4>>(call, 3);
+        return;
+      }
       // With few blocks, a third stage hides more latency than room for another block would.
-      is_done = weight.dim(-1) <= 64 ? try_split<Tiling<TensorSums<T, 64>, 2, 3, 3>>(call)
-                                     : try_split<Tiling<TensorSums<T, 128>, 2, 3, 2>>(call);
+      is_done = outputs <= 64 ? try_split<Tiling<TensorSums<T, 64>, 2, 3, 3>>(call)
+                              : try_split<Tiling<TensorSums<T, 128>, 2, 3, 2>>(call);
     }
   });
   return is_done;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/intrinsics.cuh"
+#include "sparse/conv_call.cuh"
 #include "sparse/conv_sums.cuh"
 
 namespace jax_ext::sparse {
@@ -37,22 +38,39 @@ struct Sizes {
 
 // Lays the weights out as [batch, tap, tile, step, chunk, vector], padded with zeros.
 template <typename Tile, typename T = typename Tile::T>
-__global__ void pack_weight(const T* weight, Words* packed, int64_t vectors, Sizes sizes) {
+__global__ void pack_weight(const T* weight, Orientation stored, Words* packed, int64_t vectors,
+                            Sizes sizes) {
   using Sums = typename Tile::Sums;
   let_next_kernel_start();
   if (global_thread() >= vectors) return;
   const unsigned piece = global_thread() / Tile::kChunkWeights,
                  chunks = sizes.steps * Tile::kChunks;
   const int chunk = piece % chunks, tile = piece / chunks % sizes.tiles;
-  weight += int64_t{piece / chunks / sizes.tiles} * sizes.in_channels * sizes.out_channels;
-  Vec<T, kPerVector<T>> values;
-#pragma unroll
-  for (int i = 0; i < kPerVector<T>; ++i) {
+  unsigned matrix = piece / chunks / sizes.tiles;
+  if (stored.is_flipped) matrix += stored.taps - 1 - 2 * (matrix % stored.taps);
+  weight += int64_t{matrix} * sizes.in_channels * sizes.out_channels;
+  const int64_t input_stride = stored.is_transposed ? 1 : sizes.out_channels;
+  const int64_t output_stride = stored.is_transposed ? sizes.in_channels : 1;
+  const auto index_of = [&](int i) -> WeightIndex {
     const WeightIndex at = Sums::weight_at(global_thread() % Tile::kChunkWeights, i);
-    const int input = chunk * kChunkVectors * kPerVector<T> + at.input;
-    const int output = tile * Sums::kColumns + at.output;
-    const bool real = input < sizes.in_channels && output < sizes.out_channels;
-    values[i] = real ? weight[int64_t{input} * sizes.out_channels + output] : T(0.f);
+    return {chunk * kChunkVectors * kPerVector<T> + at.input, tile * Sums::kColumns + at.output};
+  };
+  const auto is_real = [&](WeightIndex at) {
+    return at.input < sizes.in_channels && at.output < sizes.out_channels;
+  };
+  const auto address = [&](WeightIndex at) {
+    return weight + at.input * input_stride + at.output * output_stride;
+  };
+  Vec<T, kPerVector<T>> values;
+  const WeightIndex first = index_of(0), last = index_of(kPerVector<T> - 1);
+  const bool is_one_row =
+      first.output == last.output && last.input - first.input == kPerVector<T> - 1;
+  if (stored.is_transposed && is_one_row && is_real(last) && is_aligned<Words>(address(first))) {
+    values = load_vec<kPerVector<T>>(address(first));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kPerVector<T>; ++i)
+      values[i] = is_real(index_of(i)) ? *address(index_of(i)) : T(0.f);
   }
   Words words;
   memcpy(&words, &values, sizeof words);
@@ -194,7 +212,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
 
 template <typename Tile>
 Sizes sizes_of(const Call& call) {
-  const int in_channels = call.input("weight").dim(-2), out_channels = call.input("weight").dim(-1);
+  const auto [in_channels, out_channels] = channels_of(call);
   return {in_channels, out_channels, ceil_div<unsigned>(out_channels, Tile::Sums::kColumns),
           ceil_div<unsigned>(in_channels, Tile::kStepChannels), static_cast<unsigned>(call.rows())};
 }
@@ -207,7 +225,7 @@ const Words* packed_weight(Call& call, const Sizes& sizes) {
       call.batch() * weight.dim(-3) * sizes.tiles * sizes.steps * Tile::kStepWeights;
   Words* packed = call.workspace.take<Words>(vectors);
   launch(pack_weight<Tile>, {blocks_for(vectors, 128), 128}, call.stream,
-         weight.as<typename Tile::T>(), packed, vectors, sizes);
+         weight.as<typename Tile::T>(), Orientation(call), packed, vectors, sizes);
   return packed;
 }
 

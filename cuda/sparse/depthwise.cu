@@ -4,8 +4,8 @@
 //
 // Both only gather, and add in a fixed order, so their results are the same on every run. A thread
 // takes N adjacent channels: at least 16 bytes where rows allow it, and otherwise one group.
-#include "common/dtypes.cuh"
-#include "sparse/route.cuh"
+#include "common/ptx.cuh"
+#include "sparse/conv_call.cuh"
 
 namespace jax_ext::sparse {
 namespace {
@@ -44,54 +44,78 @@ struct Channels {
   }
 };
 
-// A thread sums its channels of one place, over the taps that the place's group uses.
-template <typename Own, typename T = typename Own::T, int N = Own::N, int W = Own::W>
-__global__ void __launch_bounds__(kItemThreads, W == 1 ? 3 : 2)
-    convolve_channels(const T* __restrict__ features, const T* __restrict__ weight, Route routes,
-                      T* __restrict__ out, Sizes sizes) {
-  const unsigned per_row = sizes.channels / N;
-  const auto [sample, item] = this_item(int64_t{routes.rows} * per_row);
-  // A 64-bit division would cost as much as a tap.
-  const int64_t place = item >> 32 ? item / per_row : static_cast<uint32_t>(item) / per_row;
-  if (place >= routes.rows) return;
-  const int channel = (item - place * per_row) * N;
-  const Route route = routes.of_sample(sample);
-  const int32_t row = route.order[place];
-  features += sample * sizes.sources * sizes.channels + channel;
-  weight +=
-      static_cast<unsigned>(sample) / sizes.samples * int64_t{route.taps} * W * sizes.channels +
-      channel;
+// For one place and one word of taps: the sources that exist, and last, a mask of their taps. The
+// odd length avoids bank conflicts.
+using List = int32_t[kMaskBits + 1];
 
-  Vec<Acc<T>, N> sums = {};
-  for (int word = 0; word < mask_words(route.taps); ++word) {
-    for (uint32_t left = route.used_taps(place / kGroupRows, word); left;) {
-      int taps[kTogether];
-      int32_t sources[kTogether];
-      typename Own::Stored values[kTogether];
+// A block takes a run of places. It first lists each one's sources in shared memory, so that all
+// its reads of the neighbour table are in flight together. A thread then sums its channels of one
+// place at a time, and spends nothing on the taps that have no source.
+template <typename Own, typename T = typename Own::T, int N = Own::N, int W = Own::W>
+__global__ void __launch_bounds__(kItemThreads, W == 1 ? 5 : 2)
+    convolve_channels(const T* __restrict__ features, const T* __restrict__ weight, Route routes,
+                      T* __restrict__ out, Sizes sizes, unsigned places) {
+  List* lists = dynamic_shared<List>();
+  __shared__ int32_t rows[kItemThreads];
+  const unsigned runs = ceil_div(routes.rows, places), sample = blockIdx.x / runs;
+  const unsigned first = blockIdx.x % runs * places, words = mask_words(routes.taps);
+  const Route route = routes.of_sample(sample);
+  places = min(places, route.rows - first);
+  if (threadIdx.x < places * words) {
+    const unsigned word = threadIdx.x / places, place = first + threadIdx.x % places;
+    const uint32_t used = route.used_taps(place / kGroupRows, word);
+    const int32_t* from = route.sources(word * kMaskBits) + place;
+    int32_t* list = lists[threadIdx.x];
+    int count = 0;
+    for (uint32_t left = used; left; left &= left - 1) {
+      ptx::copy4(list + count++, from + int64_t{lowest_bit(left)} * route.rows);
+    }
+    ptx::commit_copies();
+    rows[threadIdx.x] = route.order[place];
+    ptx::await_copies<0>();
+    uint32_t taps = 0;
+    int read = count = 0;
+    for (uint32_t left = used; left; left &= left - 1) {
+      const int32_t source = list[read++];
+      if (in_range(source, sizes.sources)) list[count++] = source, taps |= left & -left;
+    }
+    list[kMaskBits] = taps;
+  }
+  __syncthreads();
+
+  const unsigned per_row = sizes.channels / N;
+  const uint32_t pitch = sizes.channels;
+  features += int64_t{sample} * sizes.sources * sizes.channels;
+  weight += sample / sizes.samples * int64_t{route.taps} * W * sizes.channels;
+  out += int64_t{sample} * route.rows * sizes.channels;
+  for (unsigned item = threadIdx.x; item < places * per_row; item += kItemThreads) {
+    const unsigned place = item / per_row, channel = item % per_row * N;
+    Vec<Acc<T>, N> sums = {};
+    for (unsigned word = 0; word < words; ++word) {
+      const int32_t* list = lists[word * places + place];
+      for (uint32_t left = list[kMaskBits]; left; list += kTogether) {
+        const int count = __popc(left);
+        typename Own::Stored values[kTogether];
 #pragma unroll
-      for (int i = 0; i < kTogether; ++i, left &= left - 1) {
-        taps[i] = word * kMaskBits + lowest_bit(left);
-        sources[i] = left ? route.sources(taps[i])[place] : -1;
-      }
-#pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        if (in_range(sources[i], sizes.sources)) {
-          values[i] = Own::load(features + int64_t{sources[i]} * sizes.channels);
+        for (int i = 0; i < kTogether; ++i) {
+          if (i < count)
+            values[i] = Own::load(features + channel + uint64_t(unsigned(list[i])) * pitch);
         }
-      }
 #pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        if (!in_range(sources[i], sizes.sources)) continue;
+        for (int i = 0; i < kTogether; ++i, left &= left - 1) {
+          if (!left) break;
+          const unsigned tap = word * kMaskBits + lowest_bit(left);
 #pragma unroll
-        for (int j = 0; j < W; ++j) {
-          Own::add_products(sums, values[i], j,
-                            Own::load(weight + int64_t{taps[i] * W + j} * sizes.channels));
+          for (int j = 0; j < W; ++j) {
+            Own::add_products(sums, values[i], j,
+                              Own::load(weight + channel + uint64_t{tap * W + j} * pitch));
+          }
         }
       }
     }
-  }
-  if (in_range(row, route.rows)) {
-    Own::store(out + (sample * route.rows + row) * sizes.channels + channel, cast_vec<T>(sums));
+    if (in_range(rows[place], route.rows)) {
+      Own::store(out + int64_t{rows[place]} * sizes.channels + channel, cast_vec<T>(sums));
+    }
   }
 }
 
@@ -231,6 +255,7 @@ Sizes sizes_of(const Call& call, const Tensor& features) {
 }
 
 void sparse_depthwise(Call& call) {
+  if (call.input("weight").dim(-2) == 1 && try_thin_conv(call, true)) return;
   const Tensor features = call.input("features"), out = call.output("out");
   const Tensor weight = call.aligned_input("weight");
   const Route route(call);
@@ -239,15 +264,22 @@ void sparse_depthwise(Call& call) {
     using Own = decltype(own);
     using T = typename Own::T;
     constexpr int N = Own::N;
+    // Each thread takes several items, if that leaves enough blocks to fill the GPU.
+    const int64_t samples = call.batch() * call.rows(), per_row = sizes.channels / N;
+    const int64_t items = std::clamp<int64_t>(
+        samples * route.rows * per_row / (8 * multiprocessors()), kItemThreads, 6 * kItemThreads);
+    const int64_t places =
+        std::clamp<int64_t>(items / per_row, 1, kItemThreads / mask_words(route.taps));
     launch(convolve_channels<Own>,
-           item_grid(call.batch() * call.rows(), int64_t{route.rows} * (sizes.channels / N)),
-           call.stream, features.as<T>(), weight.as<T>(), route, out.as<T>(), sizes);
+           {blocks_for(samples * ceil_div(route.rows, places), 1), kItemThreads,
+            places * mask_words(route.taps) * sizeof(List)},
+           call.stream, features.as<T>(), weight.as<T>(), route, out.as<T>(), sizes, places);
   });
 }
 JAX_EXT_HANDLER(sparse_depthwise);
 
 void sparse_depthwise_gradient(Call& call) {
-  constexpr int64_t kMostRuns = 256, kMostPartials = 16 << 20;
+  constexpr int64_t kMostRuns = 192, kMostPartials = 16 << 20;
   const Tensor x = call.input("features"), y = call.input("out"), gradient = call.output("weight");
   const Route route(call);
   const Sizes sizes = sizes_of(call, x);

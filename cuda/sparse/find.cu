@@ -7,8 +7,7 @@ namespace {
 // A warp waits for its longest probe sequence, so the load factor is kept low.
 constexpr int kSlotsPerRow = 4;
 
-template <typename Table>
-__global__ void insert_rows(RowIndex<Table> index, Shape shape, RowValidity validity) {
+__global__ void insert_rows(RowIndex index, Shape shape, RowValidity validity) {
   let_next_kernel_start();
   const auto [sample, row] = this_item(index.count);
   if (row >= index.count) return;
@@ -25,8 +24,7 @@ __global__ void insert_rows(RowIndex<Table> index, Shape shape, RowValidity vali
   if (validity.valid && rejected >= 0) validity.valid[sample * index.count + rejected] = false;
 }
 
-__global__ void find_rows(RowIndex<CellTable> index, const Cell* queries, int count,
-                          int32_t* rows) {
+__global__ void find_rows(RowIndex index, const Cell* queries, int count, int32_t* rows) {
   const auto [sample, query] = this_item(count);
   if (query >= count) return;
   const Cell cell = queries[sample * count + query];
@@ -43,30 +41,20 @@ JAX_EXT_HANDLER(sparse_find);
 
 }  // namespace
 
-template <typename Table>
-RowIndex<Table> index_rows(Call& call, const Tensor& coords, const Shape& shape,
-                           RowValidity validity) {
+RowIndex index_rows(Call& call, const Tensor& coords, const Shape& shape, RowValidity validity) {
   const int count = coords.dim(-2);
-  const auto make_table = [&] {
-    if constexpr (std::is_same_v<Table, CellTable>) {
-      return CellTable(call, int64_t{count} * kSlotsPerRow, count);
-    } else {
-      return NumberedTable(call, count, shape);
-    }
-  };
-  const RowIndex<Table> index = {coords.as<Cell>(), count, make_table(), CellFilter(call, count)};
+  const RowIndex index = {coords.as<Cell>(), count,
+                          CellTable(call, int64_t{count} * kSlotsPerRow, count),
+                          CellFilter(call, count)};
   const int64_t counted = validity.valid ? call.batch() : 0;
   fill_together({index.table.emptying(call),
                  index.filter.emptying(call),
                  {validity.valid, counted * count, true},
                  {validity.duplicates, counted * 4, 0}},
                 call.stream);
-  launch(insert_rows<Table>, overlapping(item_grid(call.batch(), count)), call.stream, index, shape,
+  launch(insert_rows, overlapping(item_grid(call.batch(), count)), call.stream, index, shape,
          validity);
   return index;
 }
-
-template RowIndex<CellTable> index_rows(Call&, const Tensor&, const Shape&, RowValidity);
-template RowIndex<NumberedTable> index_rows(Call&, const Tensor&, const Shape&, RowValidity);
 
 }  // namespace jax_ext::sparse

@@ -16,19 +16,14 @@ constexpr int kWindowRows = 1 << 18;
 constexpr int kTogether = 3;  // look-ups along x that a thread has in flight
 
 // One direction of the map: `geometry` leads from each row's cell to the `sources` that it reads.
-template <typename Table>
 struct Direction {
   const Cell* cells;
   const bool* valid;  // null if the cells are distinct
   int rows;
-  RowIndex<Table> sources;
+  RowIndex sources;
   Geometry geometry;
   int own_tap = -1;  // through which a row reads itself, and needs no look-up
 };
-
-// With a `NumberedTable` comes a shorter sort key, in which a row's own tap may have no bit.
-template <typename Table>
-constexpr bool kHasShortKeys = std::is_same_v<Table, NumberedTable>;
 
 // A row's sort key: its sample and window, then one bit for each tap, or for several if many.
 struct KeyLayout {
@@ -91,23 +86,39 @@ __device__ uint32_t likely_taps(const Geometry& geometry, const CellFilter& filt
                                 const KeyLayout& layout, const Cell& cell) {
   const Axis& x = geometry.axes[2];
   uint32_t used = 0;
+  // With no branch, so that the loads overlap. `write_route` rules out what is off the grid.
+  const auto mark = [&](int first_tap, int tap, uint32_t likely) {
+    used |= (likely & (tap < x.kernel)) << layout.bit_of_tap[first_tap + min(tap, x.kernel - 1)];
+  };
   geometry.for_each_line(cell, [&](int first_tap, const Cell& line, Axis::Link link) {
+    if (x.out_step == 1 || x.out_step == -1) {
+      // Three adjacent cells lie in the filter's words for the first and the last of them.
+      static_assert(kTogether <= 5);
+#pragma unroll 1
+      while (link.tap < x.kernel) {
+        const uint32_t low = x.out_step > 0 ? link.out : link.out - (kTogether - 1);
+        const uint32_t near = filter.may_hold_four(line.with_x(low)) & 15;
+        const uint32_t far = filter.may_hold_four(line.with_x(low + kTogether - 1));
+        const uint32_t cells = (far << 4 | near) >> low % 4;
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i, link.tap += x.tap_step, link.out += x.out_step) {
+          mark(first_tap, link.tap, cells >> (link.out - low));
+        }
+      }
+    }
 #pragma unroll 1
     while (link.tap < x.kernel) {
 #pragma unroll
       for (int i = 0; i < kTogether; ++i, link.tap += x.tap_step, link.out += x.out_step) {
-        // With no branch, so that the loads overlap. `write_route` rules out what is off the grid.
-        const uint32_t likely = filter.may_hold(line.with_x(link.out)) & (link.tap < x.kernel);
-        used |= likely << layout.bit_of_tap[first_tap + min(link.tap, x.kernel - 1)];
+        mark(first_tap, link.tap, filter.may_hold_four(line.with_x(link.out)) >> link.out % 4);
       }
     }
   });
   return used;
 }
 
-template <typename Table>
 __global__ void __launch_bounds__(kItemThreads, 4)
-    make_keys(Direction<Table> direction, const __grid_constant__ KeyLayout layout, uint32_t* keys,
+    make_keys(Direction direction, const __grid_constant__ KeyLayout layout, uint32_t* keys,
               int32_t* rows) {
   wait_for_previous_kernel();  // which indexes the sources
   const Item item = this_item(direction.rows);
@@ -117,15 +128,16 @@ __global__ void __launch_bounds__(kItemThreads, 4)
   const bool valid = direction.valid ? direction.valid[at] : direction.geometry.shape.holds(cell);
   const CellFilter filter = direction.sources.filter.of_sample(item.sample);
   uint32_t used = valid ? likely_taps(direction.geometry, filter, layout, cell) : 0;
-  if constexpr (kHasShortKeys<Table>) used &= (1u << layout.tap_bits) - 1;
+  used &= (1u << layout.tap_bits) - 1;
   keys[at] = layout.key(item.sample, item.index, used);
   rows[at] = item.index;
 }
 
-template <typename Table>
+// `kWidth` is the kernel's size along x, or 0 for any.
+template <int kWidth>
 __global__ void __launch_bounds__(kItemThreads, 4)
-    write_route(Direction<Table> direction, const __grid_constant__ KeyLayout layout,
-                const uint32_t* keys, const int32_t* order, int32_t* table, uint32_t* masks) {
+    write_route(Direction direction, const __grid_constant__ KeyLayout layout, const uint32_t* keys,
+                const int32_t* order, int32_t* table, uint32_t* masks) {
   wait_for_previous_kernel();  // the last of the sort
   const int rows = direction.rows, taps = direction.geometry.taps;
   const auto [sample, place] = this_item(rows);
@@ -133,42 +145,37 @@ __global__ void __launch_bounds__(kItemThreads, 4)
   const bool real = place < rows;
   const int64_t first = sample * rows;
   uint32_t used = real ? layout.used(keys[first + place]) : 0;
-  if constexpr (kHasShortKeys<Table>) {  // where a row with no neighbour has the key of padding
-    if (real && !used && direction.own_tap >= 0 && direction.valid[first + order[first + place]]) {
-      used = 1u << layout.bit_of_tap[direction.own_tap];
-    }
+  // Under a short key, a row with no neighbour looks like padding.
+  if (real && !used && direction.own_tap >= 0 && direction.valid[first + order[first + place]]) {
+    used = 1u << layout.bit_of_tap[direction.own_tap];
   }
   const int32_t row = used ? order[first + place] : 0;
   const Cell cell = direction.cells[first + row];
-  const Table index = direction.sources.table.of_sample(sample);
+  const CellTable index = direction.sources.table.of_sample(sample);
   const Cell* cells = direction.sources.cells + sample * direction.sources.count;
   table += first * taps + place;
   masks += (sample * mask_groups(rows) + place / kGroupRows) * mask_words(taps);
 
-  uint32_t mask = 0;
+  uint64_t found = 0;  // a bit for each tap with a source, from the start of the current mask
   unsigned tap = 0;
-  auto write = [&](int32_t source) {
-    if (tap == direction.own_tap && used) source = row;
-    if (real) __stcs(table, source);
-    table += rows;
-    mask |= uint32_t{__any_sync(kFullMask, source >= 0) != 0} << tap % kMaskBits;
-    if (++tap % kMaskBits == 0 || tap == taps) {
-      if (lane_id() == 0) *masks++ = mask;
-      mask = 0;
-    }
+  const auto write_mask = [&] {
+    const uint32_t mask = __reduce_or_sync(kFullMask, static_cast<uint32_t>(found));
+    if (lane_id() == 0) *masks = mask;
+    ++masks, found >>= kMaskBits;
   };
 
   const Axis(&axes)[3] = direction.geometry.axes;
+  const int width = kWidth ? kWidth : axes[2].kernel;
   for (int tz = 0; tz < axes[0].kernel; ++tz) {
     const int32_t z = axes[0].output(cell.at[0], tz);
     for (int ty = 0; ty < axes[1].kernel; ++ty) {
 #pragma unroll 1
-      for (int tx = 0; tx < axes[2].kernel; tx += kTogether) {
+      for (int tx = 0; tx < width; tx += kTogether) {
         bool wanted[kTogether], any = false;
         int32_t sources[kTogether];
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
-          wanted[i] = tx + i < axes[2].kernel && used >> layout.bit_of_tap[tap + i] & 1;
+          wanted[i] = tx + i < width && used >> layout.bit_of_tap[tap + i] & 1;
           wanted[i] &= tap + i != direction.own_tap;
           sources[i] = -1;
           any |= wanted[i];
@@ -182,68 +189,69 @@ __global__ void __launch_bounds__(kItemThreads, 4)
             queries[i] = line.with_x(axes[2].output(cell.at[2], tx + i));
           index.find_each(queries, wanted, cells, sources);
         }
+        const int count = min(kTogether, width - tx);
+        uint32_t bits = 0;
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
-          if (tx + i < axes[2].kernel) write(sources[i]);
+          if (i >= count) break;
+          if (tap + i == direction.own_tap && used) sources[i] = row;
+          if (real) __stcs(table, sources[i]);
+          table += rows;
+          bits |= uint32_t{sources[i] >= 0} << i;
         }
+        found |= uint64_t{bits} << tap % kMaskBits;
+        if (tap % kMaskBits + count >= kMaskBits) write_mask();
+        tap += count;
       }
     }
   }
+  if (tap % kMaskBits) write_mask();
 }
 
-template <typename Table>
-void build_route(Call& call, const Direction<Table>& direction, const std::string& prefix) {
+void build_route(Call& call, const Direction& direction, const std::string& prefix) {
   require(direction.geometry.taps <= kMaxTaps, "the kernel has too many taps");
   Workspace scratch = call.workspace;
   const int64_t count = call.batch() * direction.rows;
   uint32_t *keys = scratch.take<uint32_t>(count), *sorted_keys = scratch.take<uint32_t>(count);
   int32_t *rows = scratch.take<int32_t>(count),
           *order = call.output(prefix + "order").as<int32_t>();
-  const KeyLayout layout(direction.geometry, call.batch(), direction.rows,
-                         kHasShortKeys<Table> && direction.own_tap >= 0);
+  const KeyLayout layout(direction.geometry, call.batch(), direction.rows, direction.own_tap >= 0);
   const Grid grid = overlapping(item_grid(call.batch(), direction.rows));
-  launch(make_keys<Table>, grid, call.stream, direction, layout, keys, rows);
+  launch(make_keys, grid, call.stream, direction, layout, keys, rows);
   sort_pairs(keys, sorted_keys, rows, order, count, layout.bits, scratch, call.stream);
-  launch(write_route<Table>, grid, call.stream, direction, layout, sorted_keys, order,
+  launch(direction.geometry.axes[2].kernel == 3 ? write_route<3> : write_route<0>, grid,
+         call.stream, direction, layout, sorted_keys, order,
          call.output(prefix + "table").as<int32_t>(), call.output(prefix + "masks").as<uint32_t>());
 }
 
-template <typename Table>
 void link_back(Call& call, const Tensor& coords, const Tensor& out_coords, const bool* valid) {
   const Geometry onward(call);
-  const auto outputs = index_rows<Table>(call, out_coords, onward.out_shape);
+  const auto outputs = index_rows(call, out_coords, onward.out_shape);
   const int rows = coords.dim(-2);
-  build_route<Table>(call, {coords.as<Cell>(), valid, rows, outputs, onward}, "back_");
+  build_route(call, {coords.as<Cell>(), valid, rows, outputs, onward}, "back_");
 }
 
-template <typename Table>
-void link(Call& call) {
+void sparse_link(Call& call) {
   const Geometry reversed(call, true);
   const RowValidity validity = {call.output("valid").as<bool>(),
                                 call.output("duplicates").as<int32_t>()};
   const Tensor coords = call.aligned_input("coords"), out_coords = call.aligned_input("out_coords");
-  const auto inputs = index_rows<Table>(call, coords, reversed.out_shape, validity);
+  const auto inputs = index_rows(call, coords, reversed.out_shape, validity);
   if (out_coords) {
     const int rows = out_coords.dim(-2);
-    build_route<Table>(call, {out_coords.as<Cell>(), nullptr, rows, inputs, reversed}, "");
+    build_route(call, {out_coords.as<Cell>(), nullptr, rows, inputs, reversed}, "");
   } else {
     const int centre = reversed.taps / 2;
-    build_route<Table>(call, {inputs.cells, validity.valid, inputs.count, inputs, reversed, centre},
-                       "");
+    build_route(call, {inputs.cells, validity.valid, inputs.count, inputs, reversed, centre}, "");
   }
   // Exported programs may ask for both routes in one call.
-  if (call.output("back_table")) link_back<Table>(call, coords, out_coords, validity.valid);
-}
-
-void sparse_link(Call& call) {
-  strategy_of(call) == "plain" ? link<CellTable>(call) : link<NumberedTable>(call);
+  if (call.output("back_table")) link_back(call, coords, out_coords, validity.valid);
 }
 JAX_EXT_HANDLER(sparse_link);
 
 void sparse_link_back(Call& call) {
   const Tensor coords = call.aligned_input("coords"), out_coords = call.aligned_input("out_coords");
-  const auto run = strategy_of(call) == "plain" ? link_back<CellTable> : link_back<NumberedTable>;
-  run(call, coords, out_coords, call.input("valid").as<bool>());
+  link_back(call, coords, out_coords, call.input("valid").as<bool>());
 }
 JAX_EXT_HANDLER(sparse_link_back);
 

@@ -98,6 +98,7 @@ void run(Call& call) {
 }
 
 void sparse_weight_gradient(Call& call) {
+  if (try_thin_weight_gradient(call)) return;
 #ifdef JAX_EXT_SM90A
   if (try_wgmma_weight_gradient(call)) return;
 #endif

@@ -104,8 +104,8 @@ __global__ void __launch_bounds__(kThreads, Staging<kColumns>::kBlocks)
     sums.begin();
 #pragma unroll
     for (int slice = 0; slice < kPairs / wgmma::kDepth; ++slice) {
-      sums.add(wgmma::down_rows(shared.x[step % kStages] + warpgroup, slice),
-               wgmma::down_rows(shared.y[step % kStages], slice));
+      sums.add(wgmma::down_rows(shared.x[step % kStages] + warpgroup),
+               wgmma::down_rows(shared.y[step % kStages]), slice);
     }
     sums.commit();
     stage_pairs();
@@ -151,7 +151,10 @@ bool try_wgmma_weight_gradient(Call& call) {
     return false;
   return wgmma::run_on_hopper(call, gradient.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    const int64_t columns = ceil_div(outputs, ceil_div(outputs, 256));
+    // With a block for each tap, wide tiles may leave most of the GPU idle.
+    const int64_t narrow_tiles = ceil_div(inputs, kTileInputs) * ceil_div(outputs, 128);
+    const bool is_small = call.batch() * most_splits<T>(call) * narrow_tiles <= 132;
+    const int64_t columns = is_small ? 128 : ceil_div(outputs, ceil_div(outputs, 256));
     if (columns <= 128) return run<T, 128>(call);
     columns <= 192 ? run<T, 192>(call) : run<T, 256>(call);
   });

@@ -7,7 +7,7 @@
 // order, which gives the same bits on every launch.
 #pragma once
 
-#include "sparse/route.cuh"
+#include "sparse/conv_call.cuh"
 #include "sparse/rows.cuh"
 
 namespace jax_ext::sparse {
@@ -155,20 +155,29 @@ class PairQueue {
   int sample_[kReads], source_[kReads], row_[kReads];
 };
 
-template <typename T>
+// A thread adds kEach elements, a warp's width apart.
+template <typename T, int kEach>
 __global__ void add_shares(const Acc<T>* partials, const int32_t* costs, int taps, Sizes sizes,
                            T* gradient) {
   const int64_t elements = int64_t{sizes.in_channels} * sizes.out_channels;
-  const auto [matrix, element] = this_item(elements);
+  const auto [matrix, item] = this_item(ceil_div(elements, kEach * kWarpSize) * kWarpSize);
+  const int64_t element = (item - lane_id()) * kEach + lane_id();
   const int batch = static_cast<int>(matrix) / taps, tap = static_cast<int>(matrix) % taps;
   const int first = first_split(costs + batch * taps, taps, sizes.splits, tap);
   const int end = first_split(costs + batch * taps, taps, sizes.splits, tap + 1);
-  if (element >= elements) return;
+  const auto has = [left = elements - element](int i) { return i * kWarpSize < left; };
   partials += int64_t{batch} * sizes.splits * elements + element;
-  Acc<T> sum = 0;
-#pragma unroll 16
-  for (int split = first; split < end; ++split) sum += partials[split * elements];
-  gradient[matrix * elements + element] = T(sum);
+  Acc<T> sums[kEach] = {};
+#pragma unroll(16 / kEach)
+  for (int split = first; split < end; ++split) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      sums[i] += has(i) ? partials[split * elements + i * kWarpSize] : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (has(i)) gradient[matrix * elements + element + i * kWarpSize] = T(sums[i]);
+  }
 }
 
 // How many partial sums of the gradient the workspace holds.
@@ -205,13 +214,13 @@ void sum_in_shares(Call& call, int64_t wave, int tile, Sum sum) {
   launch(estimate_costs, {blocks_for(call.batch() * route.taps, 1), kProbeThreads}, call.stream,
          route, sizes, costs);
   sum(costs, partials, sizes);
-  launch(add_shares<T>, item_grid(call.batch() * route.taps, int64_t{in_channels} * out_channels),
+  const int64_t elements = int64_t{in_channels} * out_channels;
+  const int each = elements >= 128 * 128 && splits <= 3 * route.taps ? 8 : 1;
+  launch(each == 1 ? add_shares<T, 1> : add_shares<T, 8>,
+         item_grid(call.batch() * route.taps, ceil_div(elements, each * kWarpSize) * kWarpSize),
          call.stream, partials, costs, route.taps, sizes, gradient.as<T>());
 }
 
 }  // namespace
-
-// Runs with wgmma if that suits the call, and returns whether it did. See weight_gradient_sm90a.cu.
-bool try_wgmma_weight_gradient(Call& call);
 
 }  // namespace jax_ext::sparse

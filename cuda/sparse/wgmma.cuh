@@ -20,38 +20,54 @@ struct alignas(1024) Panel {
   __device__ ptx::Words& at(int row, int vector) { return vectors[row][vector ^ row % 8]; }
 };
 
+// A value that all lanes share. The compiler then keeps it, and what follows from it, in uniform
+// registers, and does not compute it again in each turn of a loop.
+__device__ inline uint32_t uniform(uint32_t value) { return __shfl_sync(kFullMask, value, 0); }
+
 // The block's dynamic shared memory, of which it must have asked for `kSharedBytes<Shared>`.
 template <typename Shared>
 __device__ Shared& aligned_shared() {
-  char* start = dynamic_shared<char>();
-  return *reinterpret_cast<Shared*>(start + -ptx::shared_address(start) % alignof(Shared));
+  const uint32_t start = ptx::shared_address(dynamic_shared<char>());
+  return *static_cast<Shared*>(__cvta_shared_to_generic(uniform(start + -start % alignof(Shared))));
 }
 
 template <typename Shared>
 constexpr size_t kSharedBytes = sizeof(Shared) + alignof(Shared);
 
-__device__ inline uint64_t descriptor(const void* start, uint32_t leading_bytes,
-                                      uint32_t stride_bytes, bool is_swizzled) {
-  return uint64_t{is_swizzled} << 62 | uint64_t{stride_bytes / 16} << 32 |
-         leading_bytes / 16 << 16 | ptx::shared_address(start) / 16 % (1 << 14);
-}
+// An operand in shared memory. Each slice of it is 16 deep.
+class Operand {
+ public:
+  __device__ Operand(const void* start, uint32_t leading_bytes, uint32_t stride_bytes,
+                     bool is_swizzled, uint32_t slice_bytes)
+      : low_(leading_bytes / 16 << 16 | ptx::shared_address(start) / 16 % (1 << 14)),
+        high_(uint32_t{is_swizzled} << 30 | stride_bytes / 16),
+        slice_(slice_bytes / 16) {}
 
-// The operand that sums over the `slice`-th 16 channels of each row.
-__device__ inline uint64_t along_rows(const Panel<kRows>& panel, int slice) {
-  return descriptor(&panel.vectors[0][2 * slice], 16, 8 * sizeof panel.vectors[0], true);
+  __device__ uint64_t descriptor(int slice) const {
+    return uint64_t{high_} << 32 | low_ + slice * slice_;
+  }
+
+ private:
+  uint32_t low_, high_, slice_;
+};
+
+// The operand that sums over the channels of each row.
+__device__ inline Operand along_rows(const Panel<kRows>& panel) {
+  return {&panel, 16, 8 * sizeof panel.vectors[0], true, 2 * sizeof(ptx::Words)};
 }
 
 // The same for `[vector, row]` with no swizzle, from row `first` on. A slice is two vectors.
 template <int kCount>
-__device__ uint64_t along_rows(const ptx::Words (*vectors)[kCount], int slice, int first) {
-  return descriptor(&vectors[2 * slice][first], sizeof vectors[0], 8 * sizeof(ptx::Words), false);
+__device__ Operand along_rows(const ptx::Words (*vectors)[kCount], int first) {
+  return {&vectors[0][first], sizeof vectors[0], 8 * sizeof(ptx::Words), false,
+          2 * sizeof vectors[0]};
 }
 
-// The transposed operand, which sums over the `slice`-th 16 rows of panels that lie side by side.
+// The transposed operand, which sums over the rows of panels that lie side by side.
 template <int kCount>
-__device__ uint64_t down_rows(const Panel<kCount>* panels, int slice) {
-  return descriptor(panels->vectors[kDepth * slice], sizeof *panels, 8 * sizeof panels->vectors[0],
-                    true);
+__device__ Operand down_rows(const Panel<kCount>* panels) {
+  return {panels, sizeof *panels, 8 * sizeof panels->vectors[0], true,
+          kDepth * sizeof panels->vectors[0]};
 }
 
 // A thread calls this between its writes to shared memory and the barrier before they are read.
@@ -134,7 +150,8 @@ struct Sums {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   }
 
-  __device__ void add(uint64_t a, uint64_t b) {
+  __device__ void add(const Operand& left, const Operand& right, int slice) {
+    uint64_t a = left.descriptor(slice), b = right.descriptor(slice);
     // clang-format off
     JAX_EXT_SHAPE(48); JAX_EXT_SHAPE(64); JAX_EXT_SHAPE(80); JAX_EXT_SHAPE(96);
     JAX_EXT_SHAPE(112); JAX_EXT_SHAPE(128); JAX_EXT_SHAPE(192); JAX_EXT_SHAPE(256);

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax_ext._core.kernel import Kernel, Shapes
 from jax_ext.sparse import _cells_reference as reference
 from jax_ext.sparse._route import BACK, route_shapes
-from jax_ext.sparse._strategy import strategy
 
 # For each of `queries`, the first row of `coords` that holds its cell, or -1.
 find = Kernel(
@@ -56,7 +55,6 @@ link = Kernel(
     _link_shapes,
     reference.link,
     indexed=_most_rows,
-    strategy=strategy,
 )
 
 # The opposite route. It is a call of its own so that XLA can drop it where nothing reads it.
@@ -66,5 +64,4 @@ link_back = Kernel(
     lambda coords, kernel_size, **_: route_shapes(len(coords), math.prod(kernel_size), BACK),
     reference.link_back,
     indexed=_most_rows,
-    strategy=strategy,
 )

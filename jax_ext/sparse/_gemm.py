@@ -4,6 +4,10 @@ There is one such pair for a full matrix at each tap, and one for depthwise and 
 whose weight is `[taps, width, C]` for groups that take `width` channels to as many.
 The weight is a table, so a `vmap` over samples neither copies it nor builds a gradient for each.
 The rules therefore see a leading axis of samples on every other array.
+
+The gradient of the features is a convolution with the weight transposed, and for a submanifold map
+with its taps flipped. The full kernel does both as it packs the weight, if its `orientation` holds
+"T" and "F".
 """
 
 import functools
@@ -32,6 +36,14 @@ def _in_groups(x: Array, width: int) -> Array:
     return x.reshape(*x.shape[:-1], x.shape[-1] // width, width)
 
 
+def _oriented(weight: Array, orientation: str, width: int | None = None) -> Array:
+    """This is its own inverse."""
+    weight = jnp.flip(weight, -3) if "F" in orientation else weight
+    if "T" not in orientation:
+        return weight
+    return _in_groups(weight, width).swapaxes(-3, -1).reshape(weight.shape) if width else weight.mT
+
+
 def _conv_reference(
     features: Array,
     weight: Array,
@@ -39,9 +51,10 @@ def _conv_reference(
     order: Array,
     exact: bool = True,
     width: int = 0,
+    orientation: str = "",
     **_: Any,
 ) -> Arrays:
-    features, weight = for_sums(features), for_sums(weight)
+    features, weight = for_sums(features), for_sums(_oriented(weight, orientation))
 
     @jax.checkpoint  # or autodiff would keep the rows gathered for every tap
     def add_tap(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
@@ -83,8 +96,8 @@ def _gradient_reference(
     return {"weight": jax.lax.map(of_tap, table.swapaxes(0, 1))}
 
 
-def _conv_shapes(features: Any, weight: Any, order: Any, **_: Any) -> Shapes:
-    return {"out": ((*order.shape, weight.shape[-1]), features.dtype)}
+def _conv_shapes(features: Any, weight: Any, order: Any, orientation: str = "", **_: Any) -> Shapes:
+    return {"out": ((*order.shape, weight.shape[-2 if "T" in orientation else -1]), features.dtype)}
 
 
 def _gradient_shapes(features: Any, out: Any, table: Any, width: int = 0, **_: Any) -> Shapes:
@@ -95,17 +108,12 @@ def _most_rows(features: Any, order: Any, **_: Any) -> int:
     return len(order) * max(features.shape[1], order.shape[1])
 
 
-def _transposed(weight: Array, width: int | None) -> Array:
-    """The weight that leads from the output's channels to the input's."""
-    return _in_groups(weight, width).swapaxes(-3, -1).reshape(weight.shape) if width else weight.mT
-
-
 _kernel = functools.partial(Kernel, tables=["weight"], carried=BACK_OPERANDS, indexed=_most_rows)
 gather_gemm = _kernel("sparse_conv", _conv_shapes, _conv_reference, strategy=strategy)
 weight_gradient = _kernel(
     "sparse_weight_gradient", _gradient_shapes, _gradient_reference, strategy=strategy
 )
-depthwise = _kernel("sparse_depthwise", _conv_shapes, _conv_reference)
+depthwise = _kernel("sparse_depthwise", _conv_shapes, _conv_reference, strategy=strategy)
 depthwise_gradient = _kernel("sparse_depthwise_gradient", _gradient_shapes, _gradient_reference)
 
 
@@ -117,17 +125,21 @@ def _define_derivatives(conv: Kernel, gradient: Kernel) -> None:
         """
         route, back = Route.named(known), Route.named(known, BACK)
         routes = route_operands(route, back)
+        options = sig.options
+        orientation = options.pop("orientation", "")
         if wanted == "weight":
             operands = dict(features=known["features"], out=known["out"], **routes)
-            return gradient(operands, **sig.options)["weight"]
+            return _oriented(gradient(operands, **options)["weight"], orientation)
         features, weight = known["features" if wanted == "out" else "out"], known["weight"]
         if wanted == "features":
-            if back is None:
-                weight = jnp.flip(weight, -3)
-            else:
+            orientation = "".join(sorted(set(orientation) ^ set("FT" if back is None else "T")))
+            if back is not None:
                 routes = route_operands(back, route)
-            weight = _transposed(weight, sig.attrs.get("width"))
-        return conv(dict(features=features, weight=weight, **routes), **sig.options)["out"]
+        if width := options.get("width"):
+            weight = _oriented(weight, orientation, width)
+        elif orientation:
+            options["orientation"] = orientation
+        return conv(dict(features=features, weight=weight, **routes), **options)["out"]
 
     def jvp(sig: Signature, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         (result,) = results

@@ -9,7 +9,8 @@ FITTED = True  # tests clear this, to run the fixed tilings on inputs that would
 def strategy(**_: Any) -> Literal["plain", "fitted", "wgmma"]:
     """The `strategy` attribute of a call.
 
-    "plain" has only the fixed tilings. "fitted" adds split-K and tiles in steps of 16 channels.
+    "plain" has only the fixed tilings. "fitted" adds split-K, tiles in steps of 16 channels, and
+    kernels for very few channels.
     "wgmma" adds Hopper's own kernels, where the GPU is one. JAX_EXT_WGMMA=0 leaves those out, so
     that an H100 can test and time what other GPUs run.
     """

@@ -66,6 +66,8 @@ def test_conv(layer, inputs, outputs, dtype, precision, monkeypatch):
         (OVERFLOW, 256, 260, "float16"),
         (UP, 70, 68, "float32"),
         (DOWN, 36, 64, "float32"),
+        (WIDE, 20, 9, "float16"),
+        (SUBMANIFOLD, 13, 70, "float32"),
         (THIN, 40, 44, "float16"),
         (THIN, 72, 65, "float16"),
         (THIN, 96, 96, "bfloat16"),
@@ -82,20 +84,31 @@ def test_split_taps_and_narrower_tiles(layer, inputs, outputs, dtype, monkeypatc
 @pytest.mark.parametrize(
     ("layer", "rows", "inputs", "outputs", "dtype"),
     [
-        (SUBMANIFOLD, 371, 64, 48, "float16"),
-        (WIDE, 171, 35, 72, "bfloat16"),
+        (SUBMANIFOLD, 371, 64, 72, "float16"),
+        (WIDE, 171, 36, 68, "bfloat16"),
         (DOWN, 371, 136, 128, "bfloat16"),
         (OVERFLOW, 171, 256, 264, "float16"),
         (UP, 171, 96, 104, "float16"),
         (THIN, 371, 65, 221, "bfloat16"),
         (THIN, 900, 192, 256, "bfloat16"),
-        (THIN, 900, 81, 97, "float16"),
+        (THIN, 900, 81, 113, "float16"),
+        (THIN, 9000, 136, 221, "bfloat16"),  # so many rows take the wide tiles
+        (THIN, 9000, 192, 250, "float16"),
     ],
 )
 def test_every_tile_of_wgmma(layer, rows, inputs, outputs, dtype, monkeypatch):
     """The gradient of the features swaps the widths, so each case runs two tiles."""
     use_strategy(monkeypatch, "wgmma")
     coords = oracles.random_coords(np.random.default_rng(1), rows, layer.shape)
+    check_conv(layer, coords, inputs, outputs, dtype)
+
+
+@pytest.mark.parametrize(
+    ("layer", "inputs", "outputs", "dtype"),
+    [(WIDE, 1, 1, "float32"), (DOWN, 2, 19, "bfloat16"), (UP, 4, 3, "float16")],
+)
+def test_layers_of_very_few_channels(layer, inputs, outputs, dtype):
+    coords = oracles.random_coords(np.random.default_rng(1), 371, layer.shape)
     check_conv(layer, coords, inputs, outputs, dtype)
 
 
@@ -114,7 +127,7 @@ def test_padding_is_zero_under_a_nan_weight(layer, strategy, monkeypatch):
     use_strategy(monkeypatch, strategy)
     coords = oracles.random_coords(np.random.default_rng(1), 371, layer.shape)
     conv = jax.jit(lambda c, *x: sparse.conv(*x, layer.ours(c, "cuda"), implementation="cuda"))
-    out = conv(coords, np.ones((371, 64), "f2"), np.full((*layer.kernel, 64, 48), np.nan, "f2"))
+    out = conv(coords, np.ones((371, 72), "f2"), np.full((*layer.kernel, 72, 48), np.nan, "f2"))
     wanted = np.where(layer.oracle(coords).valid[:, None], np.nan, np.zeros(48))
     np.testing.assert_array_equal(out, wanted)
 
@@ -132,6 +145,7 @@ def test_split_sums_have_the_same_bits_on_every_run(strategy, groups, monkeypatc
         assert_close(run(*arrays), first, 0)
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES[:2])
 @pytest.mark.parametrize(
     ("layer", "inputs", "outputs", "groups", "dtype"),
     [
@@ -149,14 +163,13 @@ def test_split_sums_have_the_same_bits_on_every_run(strategy, groups, monkeypatc
         (DOWN, 48, 20, 2, "bfloat16"),
     ],
 )
-def test_grouped_conv(layer, inputs, outputs, groups, dtype):
+def test_grouped_conv(layer, inputs, outputs, groups, dtype, strategy, monkeypatch):
+    use_strategy(monkeypatch, strategy)
     coords = oracles.random_coords(np.random.default_rng(1), 371, layer.shape)
     check_conv(layer, coords, inputs, outputs, dtype, "highest", groups=groups)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES[:2])
-def test_keys_longer_than_64_bits(strategy, monkeypatch):
-    use_strategy(monkeypatch, strategy)
+def test_keys_longer_than_64_bits():
     coords = np.random.default_rng(2).choice([0, 1, 2, 2**30, HUGE - 2, HUGE - 1, HUGE], (191, 4))
     check_conv(VAST, coords.astype(np.int32), 8, 8, "float16")
 
@@ -188,9 +201,7 @@ def test_samples_of_a_vmap_overflow_apart():
     check_stacked_maps(OVERFLOW, coords)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES[:2])
-def test_of_thousands_of_rows_in_one_cell_the_first_counts(strategy, monkeypatch):
-    use_strategy(monkeypatch, strategy)
+def test_of_thousands_of_rows_in_one_cell_the_first_counts():
     coords = np.zeros((3, 5001, 4), np.int32)
     coords[..., 3] = np.random.default_rng(7).integers(-1, 6, coords.shape[:2])
     check_stacked_maps(SUBMANIFOLD, coords)

@@ -1,0 +1,32 @@
+// Reading a call of the convolution, and the kernels that its handlers choose among.
+#pragma once
+
+#include "sparse/route.cuh"
+
+namespace jax_ext::sparse {
+
+// The channels of a convolution's features and of its result.
+inline std::pair<int, int> channels_of(const Call& call) {
+  return {call.input("features").dim(-1), call.output("out").dim(-1)};
+}
+
+// The gradient of the features reads the weight transposed, and maybe with its taps reversed.
+struct Orientation {
+  unsigned taps;
+  bool is_flipped, is_transposed;
+
+  explicit Orientation(const Call& call) : taps(call.input("weight").dim(-3)) {
+    const std::string_view name = text_or(call, "orientation", "");
+    is_flipped = name.find('F') != name.npos, is_transposed = name.find('T') != name.npos;
+  }
+};
+
+// Each of these runs the call if it suits its kernel, and returns whether it did.
+bool try_thin_conv(Call& call, bool is_depthwise);  // thin.cu
+bool try_wgmma_conv(Call& call);                    // conv_sm90a.cu
+bool try_split_conv(Call& call);                    // conv_split.cu
+bool try_narrow_conv(Call& call);                   // conv_narrow.cu
+bool try_thin_weight_gradient(Call& call);          // thin.cu
+bool try_wgmma_weight_gradient(Call& call);         // weight_gradient_sm90a.cu
+
+}  // namespace jax_ext::sparse
