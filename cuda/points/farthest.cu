@@ -1,11 +1,15 @@
-// Farthest point sampling, by one block for each sample, with one barrier for each pick.
+// Farthest point sampling, by one block for each sample, with one barrier for each round of picks.
 //
 // The sorted cloud is cut into buckets, and each thread keeps one bucket's box and farthest point
 // in its registers. A pick can change only the buckets whose box is nearer to it than their
 // farthest point is to the earlier picks. Those are few, and each is updated by its thread's whole
 // warp. Neighbouring buckets belong to different warps, so that they are updated side by side.
+//
+// A round picks the warps' best points in order, for as long as that is sure to be exact: the next
+// one must be out of reach of the round's earlier picks, and farther than all that remains in their
+// warps. So the picks are those of the sequential algorithm, ties included.
 #include "common/sort.h"
-#include "points/ranking.cuh"
+#include "points/farthest.cuh"
 #include "points/sorted.cuh"
 
 namespace jax_ext::points {
@@ -26,29 +30,6 @@ struct Sampling {
   int* picks;  // [clouds, samples, n]
 };
 
-// A point that may be picked next. The least key is that of the farthest.
-template <typename T>
-struct Candidate {
-  Key<T> key;
-  T x, y, z;
-  int id;
-
-  __device__ static Candidate none() { return {{kNoIndex, ~typename Key<T>::Bits{0}}}; }
-  __device__ T distance() const { return from_bits(~key.score); }
-
-  __device__ void consider(const Point<T>& p, int p_id, T distance) {
-    const Key<T> other = {static_cast<uint32_t>(p.index), ~to_bits(distance)};
-    if (distance >= 0 && other < key) *this = {other, p.x, p.y, p.z, p_id};
-  }
-
-  __device__ Candidate best_of_warp() const {
-    const Key<T> best = key.least_of_warp();
-    const int lane = last_lane(__ballot_sync(kFullMask, key.index == best.index));
-    const auto theirs = [&](auto value) { return __shfl_sync(kFullMask, value, lane); };
-    return {best, theirs(x), theirs(y), theirs(z), theirs(id)};
-  }
-};
-
 // The first of `size` places where `reached` is true.
 template <typename Fn>
 __device__ uint32_t first_where(uint32_t size, Fn reached) {
@@ -64,7 +45,7 @@ __device__ uint32_t first_where(uint32_t size, Fn reached) {
 // is drawn from several ids, and a pick affects only the points that share its own.
 template <typename T, int kAtOnce, bool kMixed>
 __global__ void __launch_bounds__(kMostThreads<T>) pick_farthest(Sampling<T> task) {
-  __shared__ Candidate<T> offers[2][kWarpSize];  // each warp's best, for even and odd picks
+  __shared__ Candidate<T> offers[2][kWarpSize];  // each warp's best, for even and odd rounds
   const int lane = lane_id(), warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
   const int64_t first = blockIdx.x / task.samples * task.clouds.stride;
   const Point<T>* __restrict__ points = task.clouds.points + first;
@@ -98,7 +79,8 @@ __global__ void __launch_bounds__(kMostThreads<T>) pick_farthest(Sampling<T> tas
       bounds.include({p, p});
       range.include({id, id});
       best.consider(p, id, distances[i] = kInfinity<T>);
-      if (p.index == start) best = {{static_cast<uint32_t>(start), 0}, p.x, p.y, p.z, id};
+      if (p.index == start)
+        best = {{static_cast<uint32_t>(start), 0}, p.x, p.y, p.z, id, kInfinity<T>};
     }
     bounds.include_warp();
     range.include_warp();
@@ -106,31 +88,48 @@ __global__ void __launch_bounds__(kMostThreads<T>) pick_farthest(Sampling<T> tas
     if (lane == owner) box = bounds, id_range = range, farthest = best;
   }
 
-  const auto leads_warp = [&] {
-    const bool is_best = farthest.key.index == farthest.key.least_of_warp().index;
-    return is_best && (farthest.key.index != kNoIndex || lane == 0);
-  };
-  bool leads = leads_warp();
+  bool leads, is_changed = true;
+  T runner_up;
   int done = 0;
-  for (; done < task.n; ++done) {
-    Candidate<T>* offered = offers[done % 2];
-    if (leads) offered[warp] = farthest;
+  for (int round = 0; done < task.n; ++round) {
+    if (is_changed) {
+      const bool is_best = farthest.key.index == farthest.key.least_of_warp().index;
+      leads = is_best && (farthest.key.index != kNoIndex || lane == 0);
+      runner_up = farthest.runner_up_of_warp(is_best);
+    }
+    Candidate<T>* offered = offers[round % 2];
+    if (leads) {
+      offered[warp] = {farthest.key, farthest.x, farthest.y, farthest.z, farthest.id, runner_up};
+    }
     __syncthreads();
-    const Key<T> key = lane < warps ? offered[lane].key : Candidate<T>::none().key;
-    const int index = key.least_of_warp().index;
-    if (index == kNoIndex) break;
-    const Candidate<T>& winner = offered[last_lane(__ballot_sync(kFullMask, key.index == index))];
-    const Point<T> pick = {winner.x, winner.y, winner.z, index};
-    const int pick_id = kMixed ? winner.id : 0;
-    if (threadIdx.x == 0) picks[done] = index;
 
-    const bool near =
-        distance(pick, box) < farthest.distance() && (!kMixed || id_range.holds(pick_id));
-    unsigned owners = __ballot_sync(kFullMask, near || farthest.key.index == index);
-    if (owners == 0) continue;
+    Candidate<T> offer = lane < warps ? offered[lane] : Candidate<T>::none();
+    bool is_stale = false;  // whether a pick has come nearer to `offer`
+    unsigned near = 0;      // a bit for each picked offer that may change this thread's bucket
+    const int done_before = done;
+    for (T unoffered = -1; done < task.n; ++done) {
+      const Key<T> best = offer.key.least_of_warp();
+      const unsigned winners = __ballot_sync(kFullMask, offer.key.index == best.index && !is_stale);
+      if (best.index == kNoIndex || !winners || from_bits(~best.score) <= unoffered) break;
+      const Candidate<T>& winner = offered[last_lane(winners)];
+      const Point<T> pick = winner.point();
+      if (threadIdx.x == 0) picks[done] = best.index;
+      unoffered = fmax(unoffered, winner.runner_up);
+      is_stale |=
+          distance(pick, offer.point()) < offer.distance() && (!kMixed || offer.id == winner.id);
+      if (offer.key.index == best.index) offer.key = Candidate<T>::none().key;
+      const bool reaches =
+          distance(pick, box) < farthest.distance() && (!kMixed || id_range.holds(winner.id));
+      if (reaches || farthest.key.index == best.index) near |= winners;
+    }
+    if (done == done_before) break;
+
+    unsigned owners = __ballot_sync(kFullMask, near);
+    is_changed = owners;
     while (owners) {
       const int owner = last_lane(owners);
       owners ^= 1u << owner;
+      const unsigned own_picks = __shfl_sync(kFullMask, near, owner);
       const uint32_t stop = min(bucket_start(owner) + bucket_size, end);
       Candidate<T> best = Candidate<T>::none();
 #pragma unroll 1
@@ -148,18 +147,23 @@ __global__ void __launch_bounds__(kMostThreads<T>) pick_farthest(Sampling<T> tas
           p[j] = own_points[j * kWarpSize], old[j] = own_distances[j * kWarpSize];
           if (kMixed) id[j] = ids[i + j * kWarpSize];
         }
+#pragma unroll 1
+        for (unsigned rest = own_picks; rest; rest ^= 1u << last_lane(rest)) {
+          const Candidate<T>& winner = offered[last_lane(rest)];
+          const Point<T> pick = winner.point();
 #pragma unroll
-        for (int j = 0; j < kAtOnce; ++j) {
-          T now = id[j] == pick_id ? fmin(old[j], distance(pick, p[j])) : old[j];
-          if (p[j].index == index) now = -1;
-          if (now < old[j]) own_distances[j * kWarpSize] = now;
-          best.consider(p[j], id[j], now);
+          for (int j = 0; j < kAtOnce; ++j) {
+            const T now = p[j].index == pick.index ? -1 : distance(pick, p[j]);
+            if (now < old[j] && (!kMixed || id[j] == winner.id))
+              own_distances[j * kWarpSize] = old[j] = now;
+          }
         }
+#pragma unroll
+        for (int j = 0; j < kAtOnce; ++j) best.consider(p[j], id[j], old[j]);
       }
       best = best.best_of_warp();
       if (lane == owner) farthest = best;
     }
-    leads = leads_warp();
   }
   for (int64_t i = int64_t{done} + threadIdx.x; i < task.n; i += blockDim.x) picks[i] = -1;
 }
@@ -168,6 +172,7 @@ template <typename T>
 auto kernel_for(int64_t size, bool mixed) {
   if (mixed) return pick_farthest<T, 1, true>;
   if constexpr (std::is_same_v<T, float>) {
+    if (size > 3 * kMostThreads<T> * kWarpSize) return pick_farthest<T, 6, false>;
     if (size > kMostThreads<T> * kWarpSize) return pick_farthest<T, 3, false>;
   }
   return pick_farthest<T, 1, false>;
@@ -181,14 +186,12 @@ void farthest_points(Call& call) {
     const Clouds<T> clouds = clouds_of<T>(points, ids, call.batch());
     const int samples = starts.dim(-1);
     const bool by_id = call.flag("by_id");
+    const int n = call.integer("n");
+    int* picks = call.output("picks").as<int>();
+    if (!ids && samples == 1 && try_few_farthest(call, clouds, starts.as<int>(), n, picks)) return;
     const int id_bits = ids ? bits_for(by_id ? samples : clouds.size) : 0;
-    Sampling<T> task = {sort_clouds(call, clouds, id_bits),
-                        nullptr,
-                        starts.as<int>(),
-                        samples,
-                        by_id,
-                        static_cast<int>(call.integer("n")),
-                        call.output("picks").as<int>()};
+    Sampling<T> task = {
+        sort_clouds(call, clouds, id_bits), nullptr, starts.as<int>(), samples, by_id, n, picks};
     task.distances = call.workspace.take<T>(clouds.count * task.clouds.stride);
 
     // Every warp spends some instructions on every pick, so a small cloud gets fewer.

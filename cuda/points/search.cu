@@ -8,7 +8,7 @@
 // ball_query it is 0 inside the ball. A box's key is its least possible score with its least index,
 // so boxes are pruned even among equal points or within a ball that holds the whole cloud.
 #include "common/sort.h"
-#include "points/ranking.cuh"
+#include "points/search.cuh"
 #include "points/sorted.cuh"
 
 namespace jax_ext::points {
@@ -75,16 +75,6 @@ Trees<T> build_trees(Call& call, const Clouds<T>& clouds, bool with_ids) {
   }
   return trees;
 }
-
-template <typename T>
-struct Search {
-  Clouds<T> queries;
-  const int* excluded;  // for each query, an index that is not its neighbour; or null
-  const T* limits;      // for ball_query, each query's squared radius, which is finite
-  int k;
-  int* indices;
-  T* distances;
-};
 
 // A box that the walk has yet to enter. That with the least `turn` goes first.
 template <typename T>
@@ -177,7 +167,7 @@ void run_search(Call& call) {
   const Tensor points = call.input("points"), ids = call.input("batch");
   dispatch_coordinates(points.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    const Trees<T> trees = build_trees(call, clouds_of<T>(points, ids, call.batch()), bool(ids));
+    const Clouds<T> clouds = clouds_of<T>(points, ids, call.batch());
     const Search<T> search = {
         clouds_of<T>(call.input("queries"), call.input("query_batch"), call.batch()),
         call.input("excluded").as<int>(),
@@ -186,6 +176,8 @@ void run_search(Call& call) {
         call.output("indices").as<int>(),
         call.output("distances").as<T>()};
     require(search.queries.size <= INT_MAX, "there must be fewer than 2**31 queries");
+    if (try_scan(call, clouds, search)) return;
+    const Trees<T> trees = build_trees(call, clouds, bool(ids));
     constexpr int64_t kMostAlongY = 65535;
     for (int64_t first = 0; first < call.batch(); first += kMostAlongY) {
       dim3 blocks = blocks_for(search.queries.size, kWarps);

@@ -131,8 +131,8 @@ def knn(
     A row with NaN or inf is padding: it has no neighbours, and is nobody's neighbour.
 
     Args:
-      queries: The positions to search from. With two or three columns the search uses a tree. With
-        any other number, as for features, it tries every pair.
+      queries: The positions to search from. With two or three columns a large search uses a tree.
+        With any other number, as for features, it tries every pair.
       points: The cloud to search.
       k: The static number of neighbours, which may exceed the number of points.
       exclude_self: Whether point i is never a neighbour of query i. Equal points still are.

@@ -52,6 +52,16 @@ def test_each_id_gets_its_own_picks(implementation, number, starts):
     check(lattice(rng, 299), 25, implementation, start=np.array(starts), batch=batch, batch_size=4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("count", "side"), [(9000, 30), (50_000, 1000), (170_001, 1000)])
+def test_rounds_of_several_picks_keep_the_sequential_order(count, side):
+    """Whole coordinates make every distance exact. The small cube is full of ties."""
+    rng = np.random.default_rng(count)
+    cloud = rng.integers(side, size=(count, 3)).astype(np.float32)
+    check(cloud, 600, "cuda")
+    check(cloud, 200, "cuda", batch=ragged_ids(rng, count))
+
+
 @both_paths
 def test_the_lidar_sweep(implementation):
     check(np.load(data_path("pandaset_001_00.npz"))["xyz"][::8], 300, implementation)

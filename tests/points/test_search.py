@@ -17,7 +17,7 @@ from tests.points import oracles
 from tests.points.clouds import HARD, lattice, ragged_ids
 from tests.support import assert_close, both_paths, data_path, precision_of
 
-# Enough pairs that the fallback goes through its tiles, as the kernels always do.
+# Enough pairs that the fallback goes through its tiles, and the kernels through their tree.
 MANY_QUERIES, MANY_POINTS = 1100, 62_001
 SOME = slice(None, None, 37)  # the queries that the oracle checks
 
@@ -50,6 +50,28 @@ def test_balls_on_ragged_sizes(count, dims, k, implementation):
         arguments = queries, cloud, radius, k
         found = points.ball_query(*arguments, **options, implementation=implementation)
         assert_close(found, oracles.ball_query(*arguments, **options))
+
+
+@pytest.mark.hostile
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("queries", "count", "k"),
+    [(3, 70_001, 33), (4200, 2049, 33), (1100, 8201, 1), (1100, 131, 1)],
+    ids=["scan in parts", "tree", "tree for one", "scan for one"],
+)
+def test_each_method_of_the_kernels(queries, count, k):
+    rng, some = np.random.default_rng(count), slice(100)
+    queries, cloud = lattice(rng, queries, 3, 9), lattice(rng, count, 3, 9)
+    queries[1], cloud[5::11] = np.nan, np.inf
+    query_batch, batch = ragged_ids(rng, len(queries)), ragged_ids(rng, count)
+    for ids in (None, query_batch):
+        options = {} if ids is None else dict(batch=batch, exclude_self=True)
+        ours = dict(options, query_batch=ids, implementation="cuda")
+        options["query_batch"] = None if ids is None else ids[some]
+        found = [x[some] for x in points.knn(queries, cloud, k, **ours)]
+        assert_close(found, oracles.knn(queries[some], cloud, k, **options), 0)
+        found = points.ball_query(queries, cloud, 1.5, k, **ours)[some]
+        assert_close(found, oracles.ball_query(queries[some], cloud, 1.5, k, **options))
 
 
 @both_paths
