@@ -17,7 +17,7 @@ void dispatch_wide(DType dtype, Fn&& fn) {
 }
 
 template <typename T>
-struct Box {
+struct alignas(16) Box {
   T x, y, z;  // x is NaN for padding, which then fails every test of distance
   T half_x, half_y, half_z;
   T cos, sin;

@@ -17,19 +17,25 @@ __device__ void clear_tile(T* to, int rows, int columns, int64_t stride) {
 
 template <typename T>
 __global__ void __launch_bounds__(kTileThreads)
-    iou_tiles(const T* a, const T* b, int n, int m, bool volume, T* iou) {
+    iou_tiles(const T* a, const T* b, int n, int m, int tile_rows, bool volume, T* iou) {
   __shared__ PairTile<T> tile;
-  const TilePlace at(n, m);
-  const int rows = min(n - at.row, kTileRows), columns = m - at.column;
+  const TilePlace at(n, m, tile_rows);
+  const int rows = min(n - at.row, tile_rows), columns = m - at.column;
   a += (at.element * n + at.row) * kFields, b += (at.element * m + at.column) * kFields;
   iou += (at.element * n + at.row) * m + at.column;
 
   constexpr int kWide = kVectorBytes / sizeof(T);
-  m % kWide == 0 && is_aligned(iou) ? clear_tile<kWide>(iou, rows, columns, m)
-                                    : clear_tile<1>(iou, rows, columns, m);
+  if (m < kTileColumns) {  // so the tile is contiguous
+    for (int i = threadIdx.x; i < rows * m; i += kTileThreads) iou[i] = 0;
+  } else if (m % kWide == 0 && is_aligned(iou)) {
+    clear_tile<kWide>(iou, rows, columns, m);
+  } else {
+    clear_tile<1>(iou, rows, columns, m);
+  }
   tile.load([&](int i) { return i < rows ? Box<T>::read(a + i * kFields) : Box<T>::padding(); },
             [&](int i) { return i < columns ? Box<T>::read(b + i * kFields) : Box<T>::padding(); });
-  tile.for_pairs(tile.near_columns(), [&](int row, int column) {
+  const bool has_pairs = tile.own_row() < rows && tile.own_word() * 32 < columns;
+  tile.for_pairs(has_pairs ? tile.near_columns() : 0, [&](int row, int column) {
     const T found = Overlap<T>(tile.rows[row], tile.columns[column], volume).iou();
     if (found > 0) iou[int64_t{row} * m + column] = found;
   });
@@ -37,10 +43,13 @@ __global__ void __launch_bounds__(kTileThreads)
 
 void box_iou(Call& call) {
   const Tensor a = call.input("a"), b = call.input("b");
+  const auto grid = [&](int rows) { return tiles_for(call.batch(), a.dim(-2), b.dim(-2), rows); };
+  int rows = kTileRows;  // or fewer, so that a small matrix of overlapping boxes fills the GPU
+  while (rows > 2 && grid(rows).blocks.x < 3 * multiprocessors()) rows /= 2;
   dispatch_wide(a.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    launch(iou_tiles<T>, tiles_for(call.batch(), a.dim(-2), b.dim(-2)), call.stream, a.as<T>(),
-           b.as<T>(), a.dim(-2), b.dim(-2), call.flag("volume"), call.output("iou").as<T>());
+    launch(iou_tiles<T>, grid(rows), call.stream, a.as<T>(), b.as<T>(), a.dim(-2), b.dim(-2), rows,
+           call.flag("volume"), call.output("iou").as<T>());
   });
 }
 JAX_EXT_HANDLER(box_iou);

@@ -70,16 +70,16 @@ struct TilePlace {
   int64_t element;
   int row, column;  // the first of each
 
-  __device__ TilePlace(unsigned rows, unsigned columns) {
-    const unsigned across = ceil_div(columns, kTileColumns), down = ceil_div(rows, kTileRows);
+  __device__ TilePlace(unsigned rows, unsigned columns, unsigned tile_rows = kTileRows) {
+    const unsigned across = ceil_div(columns, kTileColumns), down = ceil_div(rows, tile_rows);
     column = blockIdx.x % across * kTileColumns;
-    row = blockIdx.x / across % down * kTileRows;
+    row = blockIdx.x / across % down * tile_rows;
     element = blockIdx.x / across / down;
   }
 };
 
-inline Grid tiles_for(int64_t batch, int64_t rows, int64_t columns) {
-  const int64_t tiles = batch * ceil_div(rows, kTileRows) * ceil_div(columns, kTileColumns);
+inline Grid tiles_for(int64_t batch, int64_t rows, int64_t columns, int tile_rows = kTileRows) {
+  const int64_t tiles = batch * ceil_div(rows, tile_rows) * ceil_div(columns, kTileColumns);
   return {blocks_for(tiles, 1), kTileThreads};
 }
 

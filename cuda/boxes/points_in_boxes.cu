@@ -1,5 +1,6 @@
 // The first box that holds each point. A block stages boxes in shared memory, and each thread tests
-// a few points against all of them.
+// a few points against all of them. With too few points to fill the GPU, several blocks divide the
+// boxes.
 #include "boxes/box.cuh"
 
 namespace jax_ext::boxes {
@@ -10,7 +11,8 @@ constexpr int kPoints = 2;  // for each thread
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    find_holders(const T* points, const T* boxes, int64_t count, int box_count, int32_t* holders) {
+    find_holders(const T* points, const T* boxes, int64_t count, int box_count, int share,
+                 int32_t* holders) {
   __shared__ __align__(kVectorBytes) Box<T> staged[kThreads];
   const unsigned blocks_each = ceil_div(count, kThreads * kPoints);
   const int64_t element = blockIdx.x / blocks_each;
@@ -25,8 +27,9 @@ __global__ void __launch_bounds__(kThreads)
   }
 
   // From the last box to the first, so that the first to hold a point has the last word.
-  for (int end = box_count; end > 0; end -= kThreads) {
-    const int begin = max(end - kThreads, 0), own = begin + threadIdx.x;
+  const int lowest = blockIdx.y * share;
+  for (int end = lowest + min(share, box_count - lowest); end > lowest; end -= kThreads) {
+    const int begin = max(end - kThreads, lowest), own = begin + threadIdx.x;
     __syncthreads();
     if (own < end) staged[threadIdx.x] = Box<T>::read(boxes + int64_t{own} * kFields);
     __syncthreads();
@@ -45,17 +48,31 @@ __global__ void __launch_bounds__(kThreads)
   }
 #pragma unroll
   for (int i = 0; i < kPoints; ++i) {
-    if (first + i * kThreads < count) holders[element * count + first + i * kThreads] = holder[i];
+    if (first + i * kThreads >= count) continue;
+    int32_t* own = holders + element * count + first + i * kThreads;
+    if (gridDim.y == 1) {
+      *own = holder[i];
+    } else if (holder[i] >= 0) {
+      atomicMin(reinterpret_cast<unsigned*>(own), holder[i]);
+    }
   }
 }
 
 void points_in_boxes(Call& call) {
   const Tensor points = call.input("points"), boxes = call.input("boxes");
   const int64_t count = points.dim(-2), blocks = call.batch() * ceil_div(count, kThreads * kPoints);
+  const Tensor holders = call.output("holders");
+  constexpr int kLeastShare = 32;
+  const int box_count = boxes.dim(-2);
+  const int share =
+      std::max<int>(ceil_div(box_count, ceil_div(4 * multiprocessors(), blocks)), kLeastShare);
+  dim3 grid = blocks_for(blocks, 1);
+  grid.y = std::max(ceil_div(box_count, share), 1);
+  if (grid.y > 1) fill_bytes(holders.data, 0xff, holders.bytes(), call.stream);
   dispatch_wide(points.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    launch(find_holders<T>, {blocks_for(blocks, 1), kThreads}, call.stream, points.as<T>(),
-           boxes.as<T>(), count, boxes.dim(-2), call.output("holders").as<int32_t>());
+    launch(find_holders<T>, {grid, kThreads}, call.stream, points.as<T>(), boxes.as<T>(), count,
+           box_count, share, holders.as<int32_t>());
   });
 }
 JAX_EXT_HANDLER(points_in_boxes);
