@@ -274,15 +274,13 @@ struct Blender {
 
   // The levels above `images`, finest first, and then one with no data.
   template <typename Frames>
-  std::vector<Level<Format>> build_pyramid(const Frames& images, bool keep_coverage = false) const {
+  std::vector<Level<Format>> build_pyramid(const Frames& images) const {
     const int64_t count = frames * images.count;
     std::vector<Level<Format>> pyramid(levels + 1);
     Extent extent = images.extent();
     for (int level = 0; level < levels; ++level) {
       extent = extent.halved();
       pyramid[level] = {take_stack<Pixel>(call.workspace, count, extent), images.count};
-      if (keep_coverage)
-        pyramid[level].coverage = take_stack<typename Format::Real>(call.workspace, count, extent);
     }
     if (levels == 0) return pyramid;
     for (int level = halve_frames(images, pyramid); level < levels; ++level)

@@ -2,19 +2,30 @@
 // arithmetic before and after. jax_ext/pixels/_ssim.py explains the planes, which are made of a + b
 // and a - b.
 //
-// A thread walks down one column of one channel. It blurs along the row from shared memory, and
-// down the column in registers.
+// A thread walks down one column of one channel, four rows at a time, and blurs down the column in
+// registers. The blur along the rows is bound by reads of shared memory, so for that the threads
+// regroup: each blurs a run of four pixels, which share most of their reads.
+#include <array>
 #include <cub/block/block_reduce.cuh>
 
 #include "common/intrinsics.cuh"
 #include "common/launch.cuh"
+#include "common/ptx.cuh"
 
 namespace jax_ext::pixels {
 namespace {
 
 constexpr int kWindow = 11, kHalo = kWindow - 1;
-constexpr int kThreads = 128, kMostChannels = 4;  // of a block
-constexpr int kRounds = 5, kRows = kRounds * kWindow - kHalo;
+constexpr int kThreads = 256, kMostChannels = 4;  // of a block
+constexpr int kResidentBlocks = 2;
+constexpr int kRows = 4, kRun = 4;
+
+// A block's pixels across, for a group of channels. With their halo they take one thread each, and
+// without it they fit in seven warps.
+__host__ __device__ constexpr int columns_for(int group) {
+  return group < 4 ? (kThreads - kWarpSize) / group : kThreads / group - kHalo;
+}
+
 constexpr float kMeanFloor = 2 * 0.01f * 0.01f, kVarianceFloor = 2 * 0.03f * 0.03f;
 
 __device__ constexpr float tap(int i) {
@@ -36,14 +47,19 @@ struct Size {
 struct Blur {
   Size from, to;
   int margin, channels;
-  int group, columns;        // a block's channels and pixels across
+  int group, rows;           // a block's channels and pixels down
   int groups, across, down;  // blocks along each axis
 
   Blur(Size from, Size to, int channels)
       : from(from), to(to), margin((to.width - from.width + kHalo) / 2), channels(channels) {
-    group = std::min(channels, kMostChannels), columns = kThreads / group;
-    groups = ceil_div(channels, group);
-    across = ceil_div(to.width, columns), down = ceil_div(to.height, kRows);
+    // Tall strips repeat fewer rows. The size of the workspace may not depend on the device, so an
+    // image is cut into one wave of blocks for an H100.
+    constexpr int kWave = 132 * kResidentBlocks, kFewestRows = 14, kMostRows = 128;
+    group = std::min(channels, kMostChannels), groups = ceil_div(channels, group);
+    across = ceil_div(to.width, columns_for(group));
+    const int wanted = std::max<int64_t>(kWave / (int64_t{groups} * across), 1);
+    rows = std::clamp(ceil_div(to.height, wanted), kFewestRows, kMostRows);
+    down = ceil_div(to.height, rows);
   }
 
   int64_t blocks_per_image() const { return int64_t{groups} * across * down; }
@@ -60,8 +76,8 @@ struct Strip {
   __device__ explicit Strip(const Blur& blur) {
     unsigned rest = blockIdx.x;
     first_channel = rest % blur.groups * blur.group, rest /= blur.groups;
-    left = rest % blur.across * blur.columns, rest /= blur.across;
-    top = rest % blur.down * kRows, image = rest / blur.down;
+    left = rest % blur.across * columns_for(blur.group), rest /= blur.across;
+    top = rest % blur.down * blur.rows, image = rest / blur.down;
   }
 
   __device__ int64_t place(Size size, int channels, int y, int x, int channel) const {
@@ -69,79 +85,139 @@ struct Strip {
   }
 };
 
-// `read(present, place, channel in the group)` gives the planes; the margin is not present.
-// `write(place, blurred planes)` takes each result.
-template <typename Read, typename Write>
-__device__ void blur_strip(const Blur& blur, const Strip& strip, Read&& read, Write&& write) {
-  __shared__ float4 staged[kWindow][kThreads + kHalo * kMostChannels];
-  const int own_x = strip.left + threadIdx.x / blur.group;
-  const int own_channel = strip.first_channel + threadIdx.x % blur.group;
-  const bool writes = threadIdx.x < blur.columns * blur.group && own_x < blur.to.width &&
-                      own_channel < blur.channels;
-  const int rows = min(kRows, blur.to.height - strip.top);
-  const int64_t own = strip.place(blur.to, blur.channels, strip.top, own_x, own_channel);
-  float4 recent[kWindow] = {};
+struct Place {
+  int64_t at;
+  bool exists;
+};
 
-  for (int first = 0; first < rows + kHalo; first += kWindow) {
-    __syncthreads();
-    for (int i = threadIdx.x; i < (blur.columns + kHalo) * blur.group; i += kThreads) {
-      const int x = strip.left + i / blur.group - blur.margin, lane = i % blur.group;
-      const int top = strip.top + first - blur.margin, channel = strip.first_channel + lane;
-      const bool inside = x >= 0 && x < blur.from.width && channel < blur.channels;
-      const int64_t start = strip.place(blur.from, blur.channels, top, x, channel);
+// The strip's rows of planes. The odd pitch spreads the lanes of `blur_rows` over the banks.
+constexpr int kPitch = kThreads + 17;
+using Staged = float4[kRows][kPitch];
+
+// In place. The whole block calls this.
+template <int kGroup>
+__device__ void blur_rows(Staged& staged) {
+  constexpr int kRuns = ceil_div(columns_for(kGroup), 2 * kRun) * 2;
+  static_assert(kRows * kRuns * kGroup <= kThreads && (kRuns * kRun + kHalo) * kGroup <= kPitch);
+  const int run = threadIdx.x / kRows % kRuns, channel = threadIdx.x / kRows / kRuns;
+  float4* own = staged[threadIdx.x % kRows] + run * kRun * kGroup + channel;
+  float4 sums[kRun];
+  __syncthreads();
+  if (channel < kGroup) {
 #pragma unroll
-      for (int row = 0; row < kWindow; ++row) {
-        const bool present = inside && top + row >= 0 && top + row < blur.from.height;
-        staged[row][i] =
-            read(present, start + int64_t{row} * blur.from.width * blur.channels, lane);
+    for (int i = 0; i < kRun + kHalo; ++i) {
+      const float4 value = own[i * kGroup];
+#pragma unroll
+      for (int j = max(i - kHalo, 0); j <= min(i, kRun - 1); ++j) {
+        if (i == j) sums[j] = {-0.f, -0.f, -0.f, -0.f};
+        add_scaled(sums[j], tap(i - j), value);
       }
-    }
-    __syncthreads();
-    if (!writes) continue;
-#pragma unroll
-    for (int row = 0; row < kWindow; ++row) {
-      recent[row] = {-0.f, -0.f, -0.f, -0.f};
-#pragma unroll
-      for (int i = 0; i < kWindow; ++i) {
-        add_scaled(recent[row], tap(i), staged[row][threadIdx.x + i * blur.group]);
-      }
-      const int y = first + row - kHalo;
-      if (y < 0 || y >= rows) continue;
-      float4 sum = {-0.f, -0.f, -0.f, -0.f};
-#pragma unroll
-      for (int i = 0; i < kWindow; ++i) add_scaled(sum, tap(i), recent[(row + 1 + i) % kWindow]);
-      write(own + int64_t{y} * blur.to.width * blur.channels, sum);
     }
   }
+  __syncthreads();
+  if (channel < kGroup) {
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) own[j * kGroup] = sums[j];
+  }
+  __syncthreads();
+}
+
+// For each row of the strip, with its halo, a thread calls in turn:
+// - `fetch(slot, place)`, which starts copying its column of that row to one of kRows slots;
+// - `fetch_under(slot, place)`, the same for what lies under the result that the row completes;
+// - `planes(slot)`, which gives the planes to blur, once the first copy has landed;
+// - `write(slot, at, blurred planes)`, if the row completes a result, once the second has.
+template <int kGroup, typename Fetch, typename FetchUnder, typename Planes, typename Write>
+__device__ void blur_strip(const Blur& blur, const Strip& strip, Fetch fetch,
+                           FetchUnder fetch_under, Planes planes, Write write) {
+  __shared__ Staged staged;
+  const int column = threadIdx.x / kGroup, channel = strip.first_channel + threadIdx.x % kGroup;
+  const int x = strip.left + column, top = strip.top - blur.margin;
+  const bool writes = column < columns_for(kGroup) && x < blur.to.width && channel < blur.channels;
+  const bool reads = column < columns_for(kGroup) + kHalo && x >= blur.margin &&
+                     x - blur.margin < blur.from.width && channel < blur.channels;
+  const int rows = min(blur.rows, blur.to.height - strip.top) + kHalo;
+  const int64_t from_pitch = int64_t{blur.from.width} * blur.channels;
+  const int64_t to_pitch = int64_t{blur.to.width} * blur.channels;
+  int64_t from = strip.place(blur.from, blur.channels, top, x - blur.margin, channel);
+  int64_t to = strip.place(blur.to, blur.channels, strip.top - kHalo, x, channel);
+  const auto completes = [&](unsigned row) { return writes && row >= kHalo && row < rows; };
+  const auto fetch_rows = [&](unsigned first) {
+#pragma unroll
+    for (unsigned i = 0, row = first; i < kRows; ++i, ++row, from += from_pitch) {
+      fetch(i, Place{from, reads && top + row < blur.from.height && row < rows});
+    }
+    ptx::commit_copies();
+  };
+
+  constexpr int kKept = 3 * kRows;
+  float4 recent[kKept] = {};
+  fetch_rows(0);
+  for (unsigned lap = 0; lap < rows; lap += kKept) {
+#pragma unroll
+    for (int k = 0; k < kKept; k += kRows) {
+      const unsigned first = lap + k;
+      if (first >= rows) break;
+      ptx::await_copies<0>();
+#pragma unroll
+      for (int i = 0; i < kRows; ++i, to += to_pitch) {
+        staged[i][threadIdx.x] = planes(i);
+        fetch_under(i, Place{to, completes(first + i)});
+      }
+      to -= kRows * to_pitch;
+      ptx::commit_copies();
+      fetch_rows(first + kRows);
+      blur_rows<kGroup>(staged);
+      ptx::await_copies<1>();
+#pragma unroll
+      for (int i = 0; i < kRows; ++i, to += to_pitch) {
+        recent[k + i] = staged[i][threadIdx.x];
+        if (!completes(first + i)) continue;
+        float4 sum = {-0.f, -0.f, -0.f, -0.f};
+#pragma unroll
+        for (int j = 0; j < kWindow; ++j)
+          add_scaled(sum, tap(j), recent[(k + i + kKept - j) % kKept]);
+        write(i, to, sum);
+      }
+    }
+  }
+  ptx::await_copies<0>();
+}
+
+// Starts copying one value of each image.
+__device__ void fetch_pair(float2& pair, const float* a, const float* b, Place place) {
+  ptx::copy4(&pair.x, a + place.at, place.exists), ptx::copy4(&pair.y, b + place.at, place.exists);
 }
 
 using Sum = cub::BlockReduce<float, kThreads>;
 
 // `slopes` are the derivatives of each window's score by its four blurred planes. It may be null.
-__global__ void __launch_bounds__(kThreads)
+template <int kGroup>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     score_windows(Blur blur, const float* a, const float* b, float scale, float* slopes,
                   float* block_sums) {
   __shared__ Sum::TempStorage storage;
-  __shared__ float centres[kMostChannels];  // moments cancel less about a value that is near
+  __shared__ float2 pixels[kRows][kThreads];
   const Strip strip(blur);
-  if (threadIdx.x < kMostChannels) {
-    const int64_t at =
-        strip.place(blur.from, blur.channels, min(strip.top + kRows / 2, blur.from.height - 1),
-                    min(strip.left + blur.columns / 2, blur.from.width - 1),
-                    min(strip.first_channel + static_cast<int>(threadIdx.x), blur.channels - 1));
-    centres[threadIdx.x] = (a[at] + b[at]) * scale;
-  }
-  __syncthreads();
-  const float centre = centres[threadIdx.x % blur.group];
+  // Moments cancel less about a value that is near.
+  const int64_t middle =
+      strip.place(blur.from, blur.channels, min(strip.top + blur.rows / 2, blur.from.height - 1),
+                  min(strip.left + columns_for(kGroup) / 2, blur.from.width - 1),
+                  min(strip.first_channel + int(threadIdx.x % kGroup), blur.channels - 1));
+  const float centre = (a[middle] + b[middle]) * scale;
   const bool aligned = reinterpret_cast<uintptr_t>(slopes) % sizeof(float4) == 0;
 
   float lost = 0;  // the sum of 1 - score, which stays accurate as the images become alike
-  const auto read = [&](bool present, int64_t at, int lane) {
-    const float x = present ? a[at] : 0, y = present ? b[at] : 0;
-    const float s = (x + y) * scale - centres[lane], d = (x - y) * scale;
+  const auto fetch = [&](int slot, Place from) {
+    fetch_pair(pixels[slot][threadIdx.x], a, b, from);
+  };
+  const auto planes = [&](int slot) {
+    const auto [x, y] = pixels[slot][threadIdx.x];
+    const float s = (x + y) * scale - centre, d = (x - y) * scale;
     return make_float4(s, d, s * s, d * d);
   };
-  blur_strip(blur, strip, read, [&](int64_t at, float4 blurred) {
+  const auto nothing = [](int, Place) {};
+  blur_strip<kGroup>(blur, strip, fetch, nothing, planes, [&](int, int64_t at, float4 blurred) {
     const float mean_s = blurred.x + centre, mean_d = blurred.y;
     const float variance_s = blurred.z - blurred.x * blurred.x;
     const float variance_d = blurred.w - mean_d * mean_d;
@@ -176,21 +252,31 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) scores[blockIdx.x] = 1 - lost * per_window;
 }
 
-__global__ void __launch_bounds__(kThreads)
+template <int kGroup>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     spread_slopes(Blur blur, const float* __restrict__ a, const float* __restrict__ b, float scale,
                   const float* slopes, const float* d_scores, float per_window,
                   float* __restrict__ d_a, float* __restrict__ d_b) {
+  __shared__ float4 fetched[kRows][kThreads];
+  __shared__ float2 pixels[kRows][kThreads];
   const Strip strip(blur);
   const float factor = d_scores[strip.image] * per_window * scale;
   const bool aligned = reinterpret_cast<uintptr_t>(slopes) % sizeof(float4) == 0;
-  const auto read = [&](bool present, int64_t at, int) -> float4 {
-    if (!present) return {};
-    if (aligned) return reinterpret_cast<const float4*>(slopes)[at];
-    return {slopes[4 * at], slopes[4 * at + 1], slopes[4 * at + 2], slopes[4 * at + 3]};
+  const auto fetch = [&](int slot, Place from) {
+    float* own = &fetched[slot][threadIdx.x].x;
+    if (aligned) {
+      ptx::copy16(own, slopes + 4 * from.at, from.exists);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) ptx::copy4(own + i, slopes + 4 * from.at + i, from.exists);
+    }
   };
-  blur_strip(blur, strip, read, [&](int64_t at, float4 blurred) {
-    const float d_s = blurred.x + 2 * scale * (a[at] + b[at]) * blurred.z;
-    const float d_d = blurred.y + 2 * scale * (a[at] - b[at]) * blurred.w;
+  const auto under = [&](int slot, Place to) { fetch_pair(pixels[slot][threadIdx.x], a, b, to); };
+  const auto planes = [&](int slot) { return fetched[slot][threadIdx.x]; };
+  blur_strip<kGroup>(blur, strip, fetch, under, planes, [&](int slot, int64_t at, float4 blurred) {
+    const float2 pixel = pixels[slot][threadIdx.x];
+    const float d_s = blurred.x + 2 * scale * (pixel.x + pixel.y) * blurred.z;
+    const float d_d = blurred.y + 2 * scale * (pixel.x - pixel.y) * blurred.w;
     if (d_a) d_a[at] = factor * (d_s + d_d);
     if (d_b) d_b[at] = factor * (d_s - d_d);
   });
@@ -217,8 +303,10 @@ void ssim(Call& call) {
   const Images images(call);
   const Blur blur(images.pixels, images.windows, images.channels);
   float* block_sums = call.workspace.take<float>(call.batch() * blur.blocks_per_image());
-  launch(score_windows, blur.grid(call), call.stream, blur, images.a, images.b, images.scale,
-         call.output("slopes").as<float>(), block_sums);
+  constexpr std::array kernels = {score_windows<1>, score_windows<2>, score_windows<3>,
+                                  score_windows<4>};
+  launch(kernels[blur.group - 1], blur.grid(call), call.stream, blur, images.a, images.b,
+         images.scale, call.output("slopes").as<float>(), block_sums);
   launch(average_scores, {blocks_for(call.batch(), 1), kThreads}, call.stream, block_sums,
          blur.blocks_per_image(), images.per_window, call.output("score").as<float>());
 }
@@ -227,9 +315,11 @@ JAX_EXT_HANDLER(ssim);
 void ssim_backward(Call& call) {
   const Images images(call);
   const Blur blur(images.windows, images.pixels, images.channels);
-  launch(spread_slopes, blur.grid(call), call.stream, blur, images.a, images.b, images.scale,
-         call.input("slopes").as<float>(), call.input("d_score").as<float>(), images.per_window,
-         call.output("d_a").as<float>(), call.output("d_b").as<float>());
+  constexpr std::array kernels = {spread_slopes<1>, spread_slopes<2>, spread_slopes<3>,
+                                  spread_slopes<4>};
+  launch(kernels[blur.group - 1], blur.grid(call), call.stream, blur, images.a, images.b,
+         images.scale, call.input("slopes").as<float>(), call.input("d_score").as<float>(),
+         images.per_window, call.output("d_a").as<float>(), call.output("d_b").as<float>());
 }
 JAX_EXT_HANDLER(ssim_backward);
 
