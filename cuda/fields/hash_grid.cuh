@@ -31,6 +31,7 @@ struct Layout {
   unsigned blocks_per_table;
   int largest_dense;  // resolution
   bool smooth;
+  bool mirrored;  // whether blocks take the coarse half of the levels backwards
   int terms;
   uint8_t derivatives[kMaxTerms];  // for each term and axis, two bits for the derivative's order
   int resolutions[kMaxLevels];
@@ -101,7 +102,8 @@ struct Slot {
 
   // `block` numbers the blocks of points. Only the low bits of `which` count.
   __device__ Slot(const Layout& layout, unsigned block, int half, int which) {
-    const int group = half * gridDim.y + blockIdx.y;
+    const int group =
+        half * gridDim.y + (layout.mirrored && !half ? gridDim.y - 1 - blockIdx.y : blockIdx.y);
     const int index = group << layout.group_bits | (which & ((1 << layout.group_bits) - 1));
     column = index * V;
     exists = column < layout.width();

@@ -226,36 +226,35 @@ __global__ void to_floats(FixedPointSums<P> sums, int64_t count) {
   if (at < count) sums.largest[at] = sums.total(at);
 }
 
-template <typename P, int D, int V>
-void spread_into(const Tensor& table, Call& call) {
-  const Layout layout = make_layout(call, table, V, 5 - D, points_per_warp(call.rows()));
+template <typename P, int D, int V, typename Sums>
+void add_to(Sums sums, const Tensor& table, Call& call) {
+  Layout layout = make_layout(call, table, V, 5 - D, points_per_warp(call.rows()));
+  layout.mirrored = true;  // which measures 4% faster
   const Points<P, D> points = points_of<P, D>(call);
   const dim3 blocks = layout.blocks(call.batch(), 1);
   const Windows windows = choose_windows(layout, points, blocks);
-  const auto add_to = [&](auto sums) {
-    using Sums = decltype(sums);
-    const size_t shared = Window<P, V, Sums>::shared_bytes(windows.coarse + windows.fine);
-    launch(layout.is_general() ? spread<P, D, V, Sums, true> : spread<P, D, V, Sums, false>,
-           {blocks, 2 * kWarpSize, shared}, call.stream, layout, points,
-           call.input("encoded").as<P>(), sums, windows);
-  };
+  const size_t shared = Window<P, V, Sums>::shared_bytes(windows.coarse + windows.fine);
+  launch(layout.is_general() ? spread<P, D, V, Sums, true> : spread<P, D, V, Sums, false>,
+         {blocks, 2 * kWarpSize, shared}, call.stream, layout, points,
+         call.input("encoded").as<P>(), sums, windows);
+}
+
+template <typename P, int D, int V>
+void spread_into(const Tensor& table, Call& call) {
   fill_bytes(table.data, 0, table.bytes(), call.stream);
   const std::string_view strategy = call.text("strategy");
-  if (strategy == "given" || strategy == "sorted") return add_to(AtomicSums<P>{table.as<P>()});
-  const auto add_exactly = [&](FixedPointSums<P> sums) {
-    if constexpr (std::is_same_v<P, float> && V == 2 && D < 4) {
-      if (strategy == "stably sorted") return add_to(PairedFixedPointSums{sums});
-    }
-    add_to(sums);
-  };
+  if (strategy == "given" || strategy == "sorted") {
+    return add_to<P, D, V>(AtomicSums<P>{table.as<P>()}, table, call);
+  }
 
   // Every corner of every term of every point may land on one entry. Two bits are spare.
-  const int64_t most = (call.rows() << D) * ceil_div(layout.terms, 3);
+  const int64_t most = (call.rows() << D) * ceil_div(call.integers("derivatives").size(), 3);
   FixedPointSums<P> sums = {table.as<P>(), nullptr, 61 - bits_for(most)};
-  add_exactly(sums);
+  add_to<P, D, V>(sums, table, call);
   sums.sums = call.workspace.take<unsigned long long>(table.size());
   fill_bytes(sums.sums, 0, table.size() * sizeof(*sums.sums), call.stream);
-  add_exactly(sums);
+  // There is no vector atomic for integers, but L2 merges those of adjacent lanes.
+  add_to<P, D, 1>(sums, table, call);
   launch(to_floats<P>, {blocks_for(table.size(), kThreads), kThreads}, call.stream, sums,
          table.size());
 }

@@ -67,24 +67,4 @@ struct FixedPointSums {
   }
 };
 
-// The same sums of float pairs, in fewer trips to L2. One read gets both bounds, and the first pass
-// needs an atomic only for the few terms that exceed them.
-struct PairedFixedPointSums {
-  FixedPointSums<float> single;
-
-  __device__ void add(int64_t at, const Vec<float, 2>& terms) const {
-    const float2 both = __ldcg(reinterpret_cast<const float2*>(single.largest + at));
-#pragma unroll
-    for (int f = 0; f < 2; ++f) {
-      const float bound = f ? both.y : both.x;
-      if (single.sums && isfinite(bound) && terms[f] != 0) {
-        const long long units = llrintf(ldexpf(terms[f], single.shift(bound)));
-        atomicAdd(single.sums + at + f, static_cast<unsigned long long>(units));
-      } else if (single.sums ? !isfinite(terms[f]) : !(fabsf(terms[f]) <= bound)) {
-        single.add(at + f, terms[f]);
-      }
-    }
-  }
-};
-
 }  // namespace jax_ext::fields

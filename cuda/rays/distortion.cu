@@ -77,7 +77,7 @@ void distortion_loss(Call& call) {
   const Layout layout = plan_tiles(call, weights, {loss});
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    dispatch_lead<T, kLead>(call, layout, [&](auto lead) {
+    dispatch_lead<T, kLead>(layout, [&](auto lead) {
       launch_tiles(distortion_kernel<T, lead>, layout, call.stream, Inputs<T>(call), loss.as<T>());
     });
   });
@@ -89,7 +89,7 @@ void distortion_loss_backward(Call& call) {
   const Layout layout = reuse_tiles(call, weights);
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    dispatch_lead<T, kLead>(call, layout, [&](auto lead) {
+    dispatch_lead<T, kLead>(layout, [&](auto lead) {
       launch_tiles(d_deltas || d_ts ? distortion_backward_kernel<T, true>
                                     : distortion_backward_kernel<T, false, lead>,
                    layout, call.stream, Inputs<T>(call), call.input("d_loss").as<T>(),

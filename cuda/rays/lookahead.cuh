@@ -58,9 +58,9 @@ class Lookahead {
 // Calls `fn(std::integral_constant<int, Lead>{})`, or the same with 0 where there is nothing to
 // gain. Dense rays have no chain of reads, and other dtypes are left out to spare compiling.
 template <typename T, int Lead, typename Fn>
-void dispatch_lead(const Call& call, const Layout& layout, Fn&& fn) {
+void dispatch_lead(const Layout& layout, Fn&& fn) {
   if constexpr (std::is_same_v<T, float>) {
-    if (call.text("strategy") == "lookahead" && layout.starts && layout.tiles > 2 * Lead) {
+    if (layout.starts && layout.tiles > 2 * Lead) {
       return fn(std::integral_constant<int, Lead>{});
     }
   }

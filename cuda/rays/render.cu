@@ -61,23 +61,13 @@ __device__ auto load_colors(const Tile& tile, const Inputs<T>& in) {
 template <typename T, bool Density>
 using Field = std::conditional_t<Density, Densities<Acc<T>>, Alphas<Acc<T>>>;
 
-template <typename T, int Lead>
-__device__ Lookahead<Lead> look_ahead(const Tile& tile, const Inputs<T>& in) {
-  const Lookahead<Lead> ahead(tile);
-  ahead.prefetch_samples(in.field, in.deltas, in.ts);
-  ahead.template prefetch_samples<kChannels>(in.colors);
-  return ahead;
-}
-
-template <typename T, bool Density, int Lead>
+template <typename T, bool Density>
 __global__ void __launch_bounds__(kThreads, occupancy<T>(3))
     render_kernel(const __grid_constant__ Layout layout, Inputs<T> in, Results<T> out) {
   using V = Acc<T>;
   Tile tile(layout, false);
   const Samples<T> s(tile, in);
-  const auto ahead = look_ahead<T, Lead>(tile, in);
   if (!tile.find_rays()) return;
-  ahead.prefetch_rays();
   Field<T, Density> field(tile, s.field, s.deltas);
   Items<T> weights, transmittance;
   field.template composite<Carry::kSave>(tile, [&](int i, V light) {
@@ -141,8 +131,9 @@ __global__ void __launch_bounds__(kThreads, occupancy<T>(Full ? 1 : 2))
   using V = Acc<T>;
   Tile tile(layout, true);
   const Samples<T> s(tile, in);
-  const auto ahead = look_ahead<T, -Lead>(tile, in);
-  ahead.prefetch_samples(d.weights);
+  const Lookahead<-Lead> ahead(tile);
+  ahead.prefetch_samples(in.field, in.deltas, in.ts, d.weights);
+  ahead.template prefetch_samples<kChannels>(in.colors);
   if (!tile.find_rays([&](int64_t ray) { RayCotangents<T>::prefetch(d, ray); })) return;
   ahead.prefetch_rays();
   Field<T, Density> field(tile, s.field, s.deltas);
@@ -206,11 +197,8 @@ void render(Call& call) {
                             distortion.as<T>(),
                             call.output("weights").as<T>(),
                             call.output("transmittance").as<T>()};
-    dispatch_lead<T, kLead>(call, layout, [&](auto lead) {
-      launch_tiles(
-          call.flag("density") ? render_kernel<T, true, lead> : render_kernel<T, false, lead>,
-          layout, call.stream, Inputs<T>(call), out);
-    });
+    launch_tiles(call.flag("density") ? render_kernel<T, true> : render_kernel<T, false>, layout,
+                 call.stream, Inputs<T>(call), out);
   });
 }
 
@@ -227,7 +215,7 @@ void render_backward(Call& call) {
     const bool full = gradients.deltas || gradients.ts || d.transmittance;
     dispatch_bool(call.flag("density"), [&](auto density) {
       constexpr bool kDensity = decltype(density)::value;
-      dispatch_lead<T, kLead>(call, layout, [&](auto lead) {
+      dispatch_lead<T, kLead>(layout, [&](auto lead) {
         launch_tiles(full ? render_backward_kernel<T, kDensity, true>
                           : render_backward_kernel<T, kDensity, false, lead>,
                      layout, call.stream, Inputs<T>(call), d, gradients);
