@@ -6,12 +6,14 @@ import numpy as np
 from jax import Array
 
 from jax_ext import rays
+from jax_ext.examples.splat import _hollows
 from jax_ext.examples.splat._run import Run
 from jax_ext.scenes import Cameras, Scene
 
 FIRST_SHARE = 0.5  # of the slots, filled at the start
 FARTHEST = 30.0
 HULL_STEPS, HULL_VIEWS = 64, 24
+DEPTHS = 8  # tried for each ray, in case some are in a hollow
 
 
 @jax.jit
@@ -28,6 +30,13 @@ def _first_in_hull(candidates: Array, cameras: Cameras, clear: Array) -> Array:
     return jnp.where(inside.any(1)[:, None], first, jnp.nan)
 
 
+@jax.jit
+def _first_outside(candidates: Array, hollows: Array) -> Array:
+    """The first of each ray's `[R, S, 3]` points that is in no hollow, or else the least so."""
+    best = _hollows.emptiness(hollows, candidates).argmin(1)
+    return candidates[jnp.arange(len(candidates)), best]
+
+
 def _along_rays(
     run: Run, scene: Scene, near: np.ndarray, clear: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -37,7 +46,8 @@ def _along_rays(
     drawn = jax.device_get(scene.train.draw(pixel_key, tries))
     solid = np.argsort(drawn.colors[:, 3] <= 0.5, stable=True)[:count]
     drawn = jax.tree.map(lambda x: x[solid], drawn)
-    share, usable = jax.random.uniform(depth_key, (len(solid), 1)), drawn.colors[:, 3] > 0.5
+    shape = len(solid), DEPTHS if scene.unbounded and not run.config.transparent else 1
+    share, usable = jax.random.uniform(depth_key, shape), drawn.colors[:, 3] > 0.5
     if run.config.transparent:
         share = (share + np.arange(HULL_STEPS, dtype=np.float32)) / HULL_STEPS
     if scene.unbounded:  # evenly in disparity
@@ -48,8 +58,10 @@ def _along_rays(
     points = drawn.origins[:, None] + ts[..., None] * drawn.directions[:, None]
     if run.config.transparent:  # the silhouettes give the visual hull
         views = np.arange(0, len(clear), -(-len(clear) // HULL_VIEWS))
-        points = _first_in_hull(points, scene.train.cameras[views], clear[views])[:, None]
-    return np.where(usable[:, None], points[:, 0], np.nan), drawn.colors[:, :3]
+        points = _first_in_hull(points, scene.train.cameras[views], clear[views])
+    else:
+        points = _first_outside(points, _hollows.of(run.stage))
+    return np.where(usable[:, None], points, np.nan), drawn.colors[:, :3]
 
 
 def first_points(

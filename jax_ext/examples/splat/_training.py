@@ -20,6 +20,7 @@ from jax_ext import pixels, splats
 from jax_ext.examples._common import exposures
 from jax_ext.examples._common.pictures import over
 from jax_ext.examples._common.run import State
+from jax_ext.examples.splat import _hollows
 from jax_ext.examples.splat._first_points import first_points
 from jax_ext.examples.splat._frames import MOST_PAIRS, draw, room_for
 from jax_ext.examples.splat._run import Run, gaussians_of
@@ -38,6 +39,7 @@ class Data(NamedTuple):
     kept: Any  # [V, H, W]
     near: Any  # [V]
     backdrop: Any  # [3]
+    hollows: Any  # [H, 4]
 
     @classmethod
     def of(cls, run: Run, views: Views) -> "Data":
@@ -47,7 +49,7 @@ class Data(NamedTuple):
             images[view, :height, :width] = np.round(255 * views.image(view))
             kept[view, :height, :width] = True if views.runs is None else views.mask(view)
         near = views.cameras.near_planes(run.stage.points)
-        return cls(views.cameras, images, kept, near, run.stage.backdrop)
+        return cls(views.cameras, images, kept, near, run.stage.backdrop, _hollows.of(run.stage))
 
 
 class Progress(NamedTuple):
@@ -123,6 +125,7 @@ def step(run: Run, capacity: int, state: State, data: Data) -> tuple[State, Prog
 
     def objective(params: Any, offsets: Array) -> Any:
         loss, rest = mean_loss(params, offsets, state["step"], data)
+        loss += _hollows.penalty(data.hollows, gaussians_of(params))
         if isinstance(strategy, splats.MCMC):
             loss += strategy.penalty(gaussians_of(params))
         return loss, rest
