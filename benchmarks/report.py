@@ -60,8 +60,7 @@ class Report:
         print(f"{workload:44} {name:22} {_describe(timing, own, floor)}", flush=True)
         if self.kernels and name == OURS and isinstance(forms, Jax):
             for kernel, micros in forms.kernels.items():
-                short = re.sub(r"void |jax_ext::|\(anonymous namespace\)::", "", kernel)
-                print(f"    {micros:9.1f} us  {short[:100]}", flush=True)
+                print(f"    {micros:9.1f} us  {kernel}", flush=True)
 
 
 def by_contender(rows: list[dict[str, Any]], name: str) -> dict[str, dict[str, Any]]:

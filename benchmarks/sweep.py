@@ -113,9 +113,8 @@ def _row(name: str, own: Compiled, rounder: Compiled | None = None) -> Row:
     plain = min(forms, key=lambda program: program.gpu, default=None)
     times = ours.gpu, plain and plain.gpu, rounder and rounder.programs[0].gpu
     row = dict(zip(("gpu", "plain_gpu", "rounder_gpu"), times, strict=True))
-    return dict(
-        case=name, verdict=verdict(*times), **row, wall=ours.wall, plain_wall=plain and plain.wall
-    )
+    row |= dict(wall=ours.wall, plain_wall=plain and plain.wall)
+    return dict(case=name, verdict=verdict(*times), **row, kernels=ours.kernels)
 
 
 def measure(wave: dict[str, futures.Future]) -> Iterator[Row]:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.timing import Event, busy_micros, gpu_events
+from benchmarks.timing import Event, busy_micros, gpu_events, micros_by_kernel
 
 LONG_MICROS = 20_000  # beside which the host's time is nothing, so the profiler is not needed
 _RUN_MICROS, _MOST_CALLS, _PROFILED_CALLS = 2000, 20, 3
@@ -23,6 +23,12 @@ class Program:
     compiled: Callable
     wall: float | None = None
     gpu: float | None = None
+    kernels: dict[str, float] = dataclasses.field(default_factory=dict)  # the time in each
+
+    def note(self, events: Sequence[Event]) -> None:
+        """From the events of `_PROFILED_CALLS` calls."""
+        self.gpu = busy_micros(events) / _PROFILED_CALLS
+        self.kernels = micros_by_kernel(events, _PROFILED_CALLS)
 
     def run(self, args: Sequence[Any], calls: int) -> float:
         """Microseconds for each of some back-to-back calls."""
@@ -51,10 +57,10 @@ def _marker() -> tuple[Callable[[], Any], frozenset[str]]:
     return mark, frozenset(name for _, _, name in gpu_events(mark))
 
 
-def busy_between(events: Sequence[Event], markers: Collection[str]) -> list[float]:
-    """The time that the GPU is busy from each marker to the next. Kernels may overlap."""
+def between(events: Sequence[Event], markers: Collection[str]) -> list[Sequence[Event]]:
+    """The events from each marker to the next."""
     marks = [place for place, (_, _, name) in enumerate(events) if name in markers]
-    return [busy_micros(events[first + 1 : last]) for first, last in itertools.pairwise(marks)]
+    return [events[first + 1 : last] for first, last in itertools.pairwise(marks)]
 
 
 # What makes the arguments, and the programs that take them.
@@ -76,10 +82,10 @@ def time_on_gpu(jobs: Sequence[Job]) -> None:
                 mark()
             del args
 
-    spans = busy_between(gpu_events(work), markers)
+    spans = between(gpu_events(work), markers)
     if len(spans) == 2 * len(timed) - 1:
-        for program, micros in zip(timed, spans[::2], strict=True):
-            program.gpu = micros / _PROFILED_CALLS
+        for program, events in zip(timed, spans[::2], strict=True):
+            program.note(events)
         return
     print("The profiler's markers do not add up; profiling one program at a time.", flush=True)
     for make, programs in jobs:
@@ -88,4 +94,4 @@ def time_on_gpu(jobs: Sequence[Job]) -> None:
             events = gpu_events(functools.partial(program.run, args, _PROFILED_CALLS))
             if not events:
                 raise RuntimeError("the profiler saw nothing on the GPU; is CUPTI installed?")
-            program.gpu = busy_micros(events) / _PROFILED_CALLS
+            program.note(events)

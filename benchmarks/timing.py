@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import fcntl
+import itertools
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -89,6 +91,15 @@ def busy_micros(events: Iterable[Event]) -> float:
     return busy
 
 
+def micros_by_kernel(events: Iterable[Event], calls: int) -> dict[str, float]:
+    """The time of one call in each kernel, by its name without namespaces or parameters."""
+    found: dict[str, float] = {}
+    for start, end, name in events:
+        short = re.sub(r"void |(\w+|\(anonymous namespace\))::|\(.*", "", name)[:100]
+        found[short] = found.get(short, 0) + (end - start) / calls
+    return found
+
+
 class Jax:
     """A jitted function. `iterations` divides the times of a function that loops."""
 
@@ -115,10 +126,10 @@ class Jax:
                 events = gpu_events(work)
             if not events:
                 raise RuntimeError("the profiler saw nothing on the GPU; is CUPTI installed?")
-            steps = calls * self.iterations
-            timing.gpu_micros = busy_micros(events) / steps
-            for start, end, name in events:
-                self.kernels[name] = self.kernels.get(name, 0) + (end - start) / steps
+            bounds = np.linspace(0, len(events), calls + 1).round().astype(int)  # calls are alike
+            each = [busy_micros(events[first:end]) for first, end in itertools.pairwise(bounds)]
+            timing.gpu_micros = float(np.median(each)) / self.iterations
+            self.kernels = micros_by_kernel(events, calls * self.iterations)
         return timing
 
 
