@@ -50,7 +50,7 @@ def draw(contests: dict[str, Contest], path: Path) -> None:
         bar = axes.barh(label, factor - 1, left=1, color="darkgray" if plain else "tab:blue")
         axes.annotate(caption, (1, 0.5), (4, 0), bar[0], "offset points", va="center")
     axes.axvline(1, color="black", linewidth=0.7)
-    axes.set(xscale="log", xlim=(min(factors) / 1.2, 3 * max(factors)))
+    axes.set(xscale="log", xlim=(min(factors) / 1.2, 12 * max(factors)))
     axes.set_xticks(ticks := [1, 2, 4, 8, 16, 32, 64], [f"{tick:g}x" for tick in ticks])
     axes.minorticks_off()
     axes.invert_yaxis()
