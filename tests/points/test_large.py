@@ -11,6 +11,7 @@ from tests.points.clouds import lattice
 
 pytestmark = pytest.mark.gpu
 CUDA = dict(implementation="cuda")
+SEARCHED_IN_A_TREE = 101  # queries; see `try_scan` in cuda/points/scan.cu
 
 
 def grid_of(shape):
@@ -36,6 +37,12 @@ def test_a_sorted_cloud_of_more_than_4_gib():
     assert points.ball_query(cloud[-1:], cloud, 1.1, 4, **CUDA).tolist() == [sorted(around)]
     assert points.farthest_points(cloud, 2, **CUDA).tolist() == [0, last]
 
+    # Those calls scan the cloud as it is. Many queries, or ids, have it sorted.
+    queries, ids = cloud[-SEARCHED_IN_A_TREE:], jnp.zeros(len(cloud), int)
+    assert points.knn(queries, cloud, 4, **CUDA)[0][-1].tolist() == around
+    assert points.ball_query(queries, cloud, 1.1, 4, **CUDA)[-1].tolist() == sorted(around)
+    assert points.farthest_points(cloud, 2, batch=ids, **CUDA).tolist() == [0, last]
+
 
 @pytest.mark.large
 def test_features_of_more_than_2_to_the_31_elements():
@@ -56,3 +63,5 @@ def test_more_than_65535_clouds():
     nearest = jax.vmap(lambda x: points.knn(x[:1], x[1:], 1, **CUDA)[0])(clouds)
     expected = ((clouds[:, :1] - clouds[:, 1:]) ** 2).sum(-1).argmin(1)
     np.testing.assert_array_equal(nearest.ravel(), expected)
+    in_tree = lambda x: points.knn(jnp.tile(x[:1], (SEARCHED_IN_A_TREE, 1)), x[1:], 2, **CUDA)[0]
+    np.testing.assert_array_equal(jax.vmap(in_tree)(clouds)[:, -1, 0], expected)
