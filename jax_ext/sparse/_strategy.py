@@ -10,9 +10,8 @@ def strategy(**_: Any) -> Literal["plain", "fitted", "wgmma"]:
     """The `strategy` attribute of a call.
 
     "plain" has only the fixed tilings. "fitted" adds split-K, tiles in steps of 16 channels, and
-    kernels for very few channels.
-    "wgmma" adds Hopper's own kernels, where the GPU is one. JAX_EXT_WGMMA=0 leaves those out, so
-    that an H100 can test and time what other GPUs run.
+    kernels for very few channels. "wgmma" adds Hopper's own kernels, where the GPU is one.
+    JAX_EXT_WGMMA=0 leaves those out, so that an H100 can test and time what other GPUs run.
     """
     if not FITTED:
         return "plain"

@@ -38,7 +38,7 @@ def _first_outside(candidates: Array, hollows: Array) -> Array:
 
 
 def _along_rays(
-    run: Run, scene: Scene, near: np.ndarray, clear: np.ndarray, count: int
+    run: Run, scene: Scene, near: np.ndarray, hollows: np.ndarray, clear: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Up to `count` points, each with the colour of the pixel whose ray it lies on."""
     pixel_key, depth_key = jax.random.split(jax.random.key(run.seed))
@@ -60,16 +60,16 @@ def _along_rays(
         views = np.arange(0, len(clear), -(-len(clear) // HULL_VIEWS))
         points = _first_in_hull(points, scene.train.cameras[views], clear[views])
     else:
-        points = _first_outside(points, _hollows.of(run.stage))
+        points = _first_outside(points, hollows)
     return np.where(usable[:, None], points, np.nan), drawn.colors[:, :3]
 
 
 def first_points(
-    run: Run, scene: Scene, near: np.ndarray, clear: np.ndarray
+    run: Run, scene: Scene, near: np.ndarray, hollows: np.ndarray, clear: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Positions and colours. `clear` `[V, H, W]` marks the pixels that show nothing."""
     count = max(1, int(FIRST_SHARE * run.config.gaussians))
     known = np.random.default_rng(0).permutation(len(scene.points))[: 3 * count // 4]
     total = min(count, 2 * len(known)) if len(known) > count // 8 else count
-    points, colors = _along_rays(run, scene, near, clear, total - len(known))
+    points, colors = _along_rays(run, scene, near, hollows, clear, total - len(known))
     return np.r_[scene.points[known], points], np.r_[scene.point_colors[known], colors]

@@ -170,7 +170,8 @@ class Trainer:
         data = Data.of(run, scene.train)
         if not saved:
             clear = data.kept & (data.images[..., 3] == 0)
-            saved = jax.jit(run.initial_state)(*first_points(run, scene, data.near, clear))
+            first = first_points(run, scene, data.near, data.hollows, clear)
+            saved = jax.jit(run.initial_state)(*first)
         self.state, self.data = jax.device_put(jax.device_get((saved, data)), self.everywhere)
         self.steps_done = int(self.state["step"])
         self._compile()
