@@ -28,6 +28,7 @@ from jax_ext.scenes import Cameras, Scene, Views
 
 RATES = dict(exposure=3e-3, twists=1e-4)
 POSE_DECAY = 1e-4  # keeps the cameras from drifting together, away from the held-out ones
+TREES = ("params", "mu", "nu")  # of the state, which each hold Gaussians
 CHECK_EVERY = 32  # steps; reading the count of pairs makes the host wait for the device
 
 
@@ -76,7 +77,9 @@ def _loss(run: Run, capacity: int, params: Any, offsets: Array, step: Array, dat
     if config.transparent:
         behind = jax.random.uniform(jax.random.fold_in(key, turn), (3,))
     gains = jnp.exp(exposures.log_gains(params["exposure"])[view])
-    color = gains * found.color + (1 - found.opacity[..., None]) * behind
+    # By whole rows, since XLA is slow to sum the gradient of an array whose last axis is 3.
+    color = jnp.tile(gains, (1, width)) * found.color.reshape(height, 3 * width)
+    color = color.reshape(found.color.shape) + (1 - found.opacity[..., None]) * behind
     truth, kept = over(data.images[view] / np.float32(255), behind), data.kept[view]
     color = jnp.where(kept[..., None], color, truth)
     loss = (1 - config.ssim) * jnp.abs(color - truth).mean()
@@ -114,8 +117,26 @@ def _update(run: Run, state: State, gradients: Any) -> dict[str, Any]:
     return updated
 
 
+def _densify(run: Run, state: State) -> State:
+    """What the strategy does after the update before this step."""
+    strategy, done = _strategy(run), state["step"]
+    key = jax.random.fold_in(jax.random.key(run.seed), -done)
+    gaussians, *moments = (gaussians_of(state[name]) for name in TREES)
+    statistics = splats.Statistics(**state["statistics"])
+    if isinstance(strategy, splats.MCMC):
+        gaussians, moments = strategy(done, key, gaussians, moments)
+    else:
+        gaussians, moments, statistics = strategy(done, key, gaussians, moments, statistics)
+    changed = zip(TREES, (gaussians, *moments), strict=True)
+    trees = {name: state[name] | dict(gaussians=vars(tree)) for name, tree in changed}
+    return state | trees | dict(statistics=statistics._asdict())
+
+
 def step(run: Run, capacity: int, state: State, data: Data) -> tuple[State, Progress]:
     """Call it with a mesh whose axis is named "devices"."""
+    # The host waits for the GPU at each `lax.cond`. With those first, it then queues the whole rest
+    # of the step, and prepares the next while the GPU works.
+    state = _densify(run, state)
     strategy, each = _strategy(run), P("devices")
     mean_loss = jax.shard_map(
         functools.partial(_loss, run, capacity),
@@ -133,20 +154,15 @@ def step(run: Run, capacity: int, state: State, data: Data) -> tuple[State, Prog
     offsets = jnp.zeros((jax.device_count(), run.config.gaussians, 2))
     both = jax.grad(objective, (0, 1), has_aux=True)
     (gradients, d_offsets), (error, dropped, radii) = both(state["params"], offsets)
-    updated, done = _update(run, state, gradients), state["step"] + 1
-
-    key = jax.random.fold_in(jax.random.key(run.seed), -done)
-    statistics = splats.Statistics(**state["statistics"])
+    updated = _update(run, state, gradients)
     gaussians, moments = updated["gaussians"]
-    if isinstance(strategy, splats.MCMC):
-        gaussians, moments = strategy(done, key, gaussians, moments)
-    else:
-        statistics = statistics.updated(d_offsets, radii, *data.kept.shape[:0:-1])
-        gaussians, moments, statistics = strategy(done, key, gaussians, moments, statistics)
     updated["gaussians"] = (
         vars(gaussians),
         moments._replace(mu=vars(moments.mu), nu=vars(moments.nu)),
     )
+    statistics = splats.Statistics(**state["statistics"])
+    if isinstance(strategy, splats.Adaptive):
+        statistics = statistics.updated(d_offsets, radii, *data.kept.shape[:0:-1])
 
     needed = jnp.where(dropped > 0, capacity + dropped.clip(max=MOST_PAIRS - capacity), 0)
     state = dict(
@@ -154,7 +170,7 @@ def step(run: Run, capacity: int, state: State, data: Data) -> tuple[State, Prog
         mu={name: moments.mu for name, (_, moments) in updated.items()},
         nu={name: moments.nu for name, (_, moments) in updated.items()},
         statistics=statistics._asdict(),
-        step=done,
+        step=state["step"] + 1,
         pairs=state["pairs"],
         wanted=jnp.maximum(state["wanted"], needed),
     )
