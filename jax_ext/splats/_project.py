@@ -35,7 +35,7 @@ def pack_camera(viewmat: Array, K: Array) -> Array:
     cofactors = jnp.cross(jnp.roll(rotation, -1, 0), jnp.roll(rotation, -2, 0))
     column = jnp.append(-(shift[:, None] * cofactors).sum(0), (rotation[0] * cofactors[0]).sum())
     eye = column[:3] / (viewmat[3] * column).sum()
-    return jnp.concatenate([rotation.ravel(), shift, eye, K.diagonal()[:2], K[:2, 2]])
+    return jnp.concatenate([rotation.ravel(), shift, eye, K[0, :1], K[1, 1:2], K[:2, 2]])
 
 
 def _geometry(
