@@ -29,6 +29,10 @@ inline int device_attribute(cudaDeviceAttr attribute, int stand_in) {
 
 inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount, 100); }
 
+// A workspace's size and the order of a sum may not depend on the device, so what decides them is
+// planned for an H100.
+constexpr int kPlannedMultiprocessors = 132;
+
 // The most shared memory that one block can ask for: 227 KiB on an H100, 99 KiB on a GeForce.
 inline int shared_memory_limit() {
   return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, 99 * 1024);
@@ -56,14 +60,8 @@ inline Grid overlapping(Grid grid) {
   return grid;
 }
 
-inline cudaLaunchConfig_t configure(const Grid& grid, cudaStream_t stream) {
-  return {grid.blocks, grid.threads, grid.shared_bytes, stream};
-}
-
-// An empty grid launches nothing.
-template <typename... Params, typename... Args>
-void launch(void (*kernel)(Params...), Grid grid, cudaStream_t stream, Args&&... args) {
-  if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0 || in_dry_run()) return;
+template <typename Kernel>
+cudaLaunchConfig_t configure(Kernel kernel, const Grid& grid, cudaStream_t stream) {
   if (grid.shared_bytes > 32 * 1024) {
     // Always the same limit, so that launches from several threads cannot undercut each other.
     cudaFuncAttributes attributes;
@@ -72,7 +70,14 @@ void launch(void (*kernel)(Params...), Grid grid, cudaStream_t stream, Args&&...
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              shared_memory_limit() - static_cast<int>(attributes.sharedSizeBytes)));
   }
-  cudaLaunchConfig_t config = configure(grid, stream);
+  return {grid.blocks, grid.threads, grid.shared_bytes, stream};
+}
+
+// An empty grid launches nothing.
+template <typename... Params, typename... Args>
+void launch(void (*kernel)(Params...), Grid grid, cudaStream_t stream, Args&&... args) {
+  if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0 || in_dry_run()) return;
+  cudaLaunchConfig_t config = configure(kernel, grid, stream);
   cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
   if (grid.overlaps_previous) {
     cudaFuncAttributes attributes;
@@ -89,7 +94,7 @@ template <typename... Params, typename... Args>
 bool try_cooperative_launch(void (*kernel)(Params...), Grid grid, cudaStream_t stream,
                             Args&&... args) {
   if (in_dry_run()) return true;
-  cudaLaunchConfig_t config = configure(grid, stream);
+  cudaLaunchConfig_t config = configure(kernel, grid, stream);
   cudaLaunchAttribute together = {cudaLaunchAttributeCooperative};
   together.val.cooperative = 1;
   config.attrs = &together;

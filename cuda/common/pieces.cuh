@@ -10,8 +10,7 @@ namespace jax_ext {
 template <int V>
 struct VectorPieces {
   static constexpr int kValues = V;
-  int64_t width;
-  int count;
+  int width, count;
 
   explicit VectorPieces(int64_t width) : width(width), count(width / V) {}
 
@@ -33,8 +32,7 @@ struct VectorPieces {
 // move one by one, but adjacent threads move adjacent values, and each has several in flight.
 struct StridedPieces {
   static constexpr int kValues = 4;
-  int64_t width;
-  int count;
+  int width, count;
 
   explicit StridedPieces(int64_t width) : width(width), count(ceil_div(width, kValues)) {}
 
@@ -61,9 +59,7 @@ struct StridedPieces {
   }
 
  private:
-  __device__ bool has(int piece, int i) const {
-    return piece + i * count < static_cast<int>(width);
-  }
+  __device__ bool has(int piece, int i) const { return piece + i * count < width; }
 };
 
 // Calls `fn(pieces)`: vectors of V where the width and the `buffers` allow, and else strided ones.

@@ -25,6 +25,14 @@ __device__ inline void copy4(void* to, const void* from, bool wanted = true) {
                : "memory");
 }
 
+// The same for 8 or 16 bytes that other threads of the multiprocessor will read too.
+template <int kBytes>
+__device__ void copy_through_l1(void* to, const void* from, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
+               "n"(kBytes), "r"(wanted ? kBytes : 0)
+               : "memory");
+}
+
 // Closes a group of this thread's copies.
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

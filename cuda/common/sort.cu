@@ -3,6 +3,8 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
 
+#include "common/sort_resident.cuh"
+
 namespace jax_ext {
 namespace {
 
@@ -14,11 +16,29 @@ void with_storage(Workspace& workspace, size_t bound, Fn run) {
   if (!in_dry_run()) check(run(storage, bound));
 }
 
+// False if the sort is still to do, as it always is in a dry run.
+template <typename Key>
+bool try_resident(resident::Pairs<const Key> given, resident::Pairs<Key> sorted, int32_t count,
+                  int bits, Workspace workspace, cudaStream_t stream) {
+  using namespace resident;
+  const unsigned blocks = ceil_div(int64_t{count}, kTile);
+  const bool is_one_short_tile = blocks == 1 && bits <= 32;  // for which CUB has a quicker kernel
+  if (count == 0 || blocks > kMostBlocks || is_one_short_tile || bits < 1) return false;
+  const Pairs<Key> spare = {workspace.take<Key>(count), workspace.take<int32_t>(count)};
+  Report* reports = workspace.take<Report>(blocks);
+  return !in_dry_run() &&
+         try_cooperative_launch(sort_resident<Key>, {blocks, kThreads, sizeof(Shared<Key>)}, stream,
+                                given, sorted, spare, reports, count, bits);
+}
+
 }  // namespace
 
 template <typename Key>
 void sort_pairs(const Key* keys, Key* sorted_keys, const int32_t* values, int32_t* sorted_values,
                 int32_t count, int bits, Workspace workspace, cudaStream_t stream) {
+  if (try_resident<Key>({keys, values}, {sorted_keys, sorted_values}, count, bits, workspace,
+                        stream))
+    return;
   // A second copy of the pairs, and digit counts for each tile.
   const size_t bound = count * (sizeof(Key) + sizeof(int32_t) + 1) + (1 << 16);
   with_storage(workspace, bound, [&](void* storage, size_t& bytes) {

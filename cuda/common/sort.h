@@ -1,4 +1,4 @@
-// CUB's device-wide sort and scan, compiled once for all families. Both borrow workspace.
+// A device-wide sort and scan, compiled once for all families. Both borrow workspace.
 #pragma once
 
 #include "common/call.h"

@@ -61,8 +61,9 @@ bool try_few_farthest(Call& call, const Clouds<T>& clouds, const int* starts, in
   // Microseconds on an H100.
   const double points = 1.0 * clouds.count * clouds.size;
   const double here = (n + 1) * (3 + 4e-6 * points);
-  const double in_buckets = (clouds.size > 4096 ? 80 : 15) + 0.6 * n +
-                            5e-4 * clouds.size * (1 + std::log(n)) * ceil_div(clouds.count, 132);
+  const double in_buckets =
+      (clouds.size > 4096 ? 80 : 15) + 0.6 * n +
+      5e-4 * clouds.size * (1 + std::log(n)) * ceil_div(clouds.count, kPlannedMultiprocessors);
   if (here >= in_buckets || clouds.count > 65535) return false;
 
   const int64_t most = std::clamp<int64_t>(2 * kMostBlocks / clouds.count, 1, kMostBlocks);

@@ -9,9 +9,6 @@
 
 namespace jax_ext::sparse {
 
-// The size of the workspace may not depend on the device, so splits are planned for an H100.
-constexpr int kPlannedMultiprocessors = 132;
-
 // One tile of output channels of one run of places, in one sample.
 struct Patch {
   unsigned sample, run, tile;
@@ -37,7 +34,7 @@ struct Split {
 
   // Into at most `wanted` parts, given the steps that a tap takes.
   void divide(int wanted, int steps) {
-    constexpr int kLeastSteps = 8;  // in a part; fewer would not repay writing its sums
+    constexpr int kLeastSteps = 4;  // in a part; fewer would not repay writing its sums
     const int taps = taps_per_part;
     taps_per_part = std::max(ceil_div(taps, wanted), ceil_div(kLeastSteps, steps));
     parts = ceil_div(taps, taps_per_part);

@@ -91,7 +91,8 @@ struct Geometry {
   Shape shape, out_shape;
   Axis axes[3];
   int taps = 1;
-  int reach = 1;  // the most outputs that one input feeds
+  int reach = 1;            // the most outputs that one input feeds
+  bool is_identity = true;  // each cell leads to itself alone
 
   // If `reversed`, it leads from the call's outputs to its inputs, through the same taps.
   explicit Geometry(const Call& call, bool reversed = false)
@@ -103,6 +104,8 @@ struct Geometry {
       axes[i] = Axis(kernel.size[i], stride.size[i], padding.size[i], dilation.size[i],
                      out_shape.size[i], call.flag("transposed") != reversed);
       taps *= axes[i].kernel;
+      is_identity &= kernel.size[i] == 1 && stride.size[i] == 1 && padding.size[i] == 0 &&
+                     shape.size[i] == out_shape.size[i];
       reach *= ceil_div(axes[i].kernel, axes[i].tap_step);
     }
   }

@@ -40,11 +40,12 @@ struct KeyFormat {
 
 // The state of the radix select for one sample. It starts as zeros.
 struct SelectState {
-  Key limit;     // the digits found so far of the last key that fits
-  int count;     // of distinct keys
-  int below;     // keys whose leading digits are below those of `limit`
-  int kept;      // keys moved so far by `keep_lowest`
-  int finished;  // blocks that have counted the current digit
+  Key limit;                    // the digits found so far of the last key that fits
+  alignas(16) uint32_t any[4];  // the bits that some key has, as the words of a Key
+  int count;                    // of distinct keys
+  int below;                    // keys whose leading digits are below those of `limit`
+  int kept;                     // keys moved so far by `keep_lowest`
+  int finished;                 // blocks that have counted the current digit
   int bins[kBins];
 };
 
@@ -54,16 +55,19 @@ struct Keys {
   SelectState* select_states;  // [samples]
   int most, capacity;
 
-  // The n-th of the keys that fit; past them, a key that sorts last.
+  // The n-th of the keys that fit; past them, a key that a stable sort leaves last. It has no bit
+  // that no key has, so the sort can skip those.
   __device__ Key fitting(int64_t sample, int n) const {
-    const int count = select_states[sample].count;
-    if (n >= count) return ~Key{0};
+    const SelectState& state = select_states[sample];
+    const int count = state.count;
+    if (n >= count) return *reinterpret_cast<const Key*>(state.any);
     return all[sample * most + (count > capacity ? kept[sample * capacity + n] : n)];
   }
 };
 
 // An output's id is row * taps + tap, for a row and a tap that lead to it.
 __device__ Cell cell_of_id(const Geometry& geometry, const Cell* cells, unsigned id) {
+  if (geometry.is_identity) return cells[id];
   return geometry.output(cells[id / geometry.taps], id % geometry.taps);
 }
 
@@ -74,10 +78,11 @@ __global__ void insert_outputs(const Cell* cells, int rows, Geometry geometry, C
   const Cell cell = cells[item.index];
   if (!geometry.shape.holds(cell)) return;
   const CellTable table = tables.of_sample(item.sample);
-  geometry.for_each_output(cell, [&](int tap, const Cell& target) {
+  const auto insert = [&](int tap, const Cell& target) {
     table.insert(target, item.index * geometry.taps + tap,
                  [&](int32_t id) { return cell_of_id(geometry, cells, id); });
-  });
+  };
+  geometry.is_identity ? insert(0, cell) : geometry.for_each_output(cell, insert);
 }
 
 __global__ void collect_keys(const Cell* cells, int rows, Geometry geometry, CellTable tables,
@@ -104,9 +109,15 @@ __global__ void collect_keys(const Cell* cells, int rows, Geometry geometry, Cel
   __syncthreads();
   if (threadIdx.x == 0) start = atomicAdd(&keys.select_states[sample].count, found);
   __syncthreads();
+  Key any = 0;
   for (int i = threadIdx.x; i < found; i += kItemThreads) {
-    keys.all[sample * keys.most + start + i] =
-        format.encode(cell_of_id(geometry, cells + sample * rows, ids[i]));
+    const Key key = format.encode(cell_of_id(geometry, cells + sample * rows, ids[i]));
+    keys.all[sample * keys.most + start + i] = key, any |= key;
+  }
+#pragma unroll
+  for (int word = 0; word < 4; ++word) {
+    const unsigned bits = __reduce_or_sync(kFullMask, static_cast<uint32_t>(any >> 32 * word));
+    if (bits && lane_id() == 0) atomicOr(keys.select_states[sample].any + word, bits);
   }
 }
 
