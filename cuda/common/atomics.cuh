@@ -10,6 +10,8 @@
 //   void update(to, vector, seen)
 #pragma once
 
+#include <optional>
+
 #include "common/rows.cuh"
 
 namespace jax_ext {
@@ -52,6 +54,26 @@ constexpr int kAddedAtOnce = std::is_same_v<Acc<T>, float> ? 4 : 1;
 constexpr int kCachedThreads = 1024;
 constexpr int kCachedLoads = 4;
 
+// Where a warp holds long runs of one key, gathers each run into its first row and drops the rest.
+template <typename Op, int V>
+__device__ void merge_neighbours(const Op& op, int lanes, int& key,
+                                 Vec<typename Op::Value, V>& values) {
+  const int key_after = __shfl_down_sync(kFullMask, key, lanes);
+  const bool joins_next = key != kNoKey && key == key_after && lane_id() + lanes < kWarpSize;
+  const unsigned links = __ballot_sync(kFullMask, joins_next);
+  if (__popc(links) < kWarpSize / 3) return;
+  unsigned reach = links;  // the lanes whose run goes on for `step` more lanes
+  for (int step = lanes; step < kWarpSize; step *= 2) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      const auto other = __shfl_down_sync(kFullMask, values[i], step);
+      if (reach >> lane_id() & 1) values[i] = op.combine(values[i], other);
+    }
+    reach &= reach >> step;
+  }
+  if (links << lanes >> lane_id() & 1) key = kNoKey;
+}
+
 // Table rows that one block accumulates in shared memory. A bucket goes to the first key that asks
 // for it, and hot keys tend to ask first. So whatever the distribution, few updates of any one row
 // reach global memory, where they would queue.
@@ -87,6 +109,17 @@ struct RowCache {
     return true;
   }
 
+  // The keys of the rows that it takes become kNoKey. A whole warp calls this.
+  __device__ void absorb_each(int (&keys)[kCachedLoads], const RowPlace& at,
+                              Vec<Value, V> (&updates)[kCachedLoads]) {
+    if (!__any_sync(kFullMask, buckets)) return;  // a vote, which the compiler knows to be uniform
+#pragma unroll
+    for (int i = 0; i < kCachedLoads; ++i) {
+      if (lanes <= kWarpSize / 2) merge_neighbours(op, lanes, keys[i], updates[i]);
+      if (keys[i] != kNoKey && absorb(keys[i], at, updates[i])) keys[i] = kNoKey;
+    }
+  }
+
   __device__ Vec<Value, V> total(int bucket, int lane) const {
     auto result = repeat<V>(op.identity);
     for (int copy = 0; copy < copies; ++copy) {
@@ -105,51 +138,88 @@ __device__ inline int count_repeats(const Ids& ids, int64_t first) {
   return __syncthreads_count(key != kNoKey && alike > 1);
 }
 
-constexpr int kRepeatsPerCopy = 16;
+// What an operation needs of its cache.
+struct CacheNeeds {
+  int most_lanes;
+  size_t piece_bytes;  // of accumulators
+  int budget;          // bytes of shared memory
+  int queue = 128;     // so many global updates of one row cost less than caching them
+};
 
-// A power of two that grows with how often keys repeat.
-__device__ inline int copies_needed(const Ids& ids, int64_t first, int most) {
-  const int repeats = count_repeats(ids, first);
-  return 1 << (31 - __clz(max(1, min(most, repeats / kRepeatsPerCopy))));
-}
+// How a launch divides the rows among its blocks, and which blocks use a cache.
+//
+// With many rows a block fills a multiprocessor, so that its cache sees as many as it can. Few rows
+// are bound by latency instead. They take many small blocks, which cache only if keys repeat often.
+struct CachedTiles {
+  static constexpr int kSmallThreads = 256, kRepeatsPerCopy = 16;
+  int threads;
+  RowLayout layout;
+  int64_t tile_rows;
+  size_t line_bytes;
+  int lines;          // 0 if no block could need a cache
+  int least_repeats;  // that a block must count to use its cache
 
-// Where a warp holds long runs of one key, gathers each run into its first row and drops the rest.
-template <typename Op, int V>
-__device__ void merge_neighbours(const Op& op, int lanes, int& key,
-                                 Vec<typename Op::Value, V>& values) {
-  const int key_after = __shfl_down_sync(kFullMask, key, lanes);
-  const bool joins_next = key != kNoKey && key == key_after && lane_id() + lanes < kWarpSize;
-  const unsigned links = __ballot_sync(kFullMask, joins_next);
-  if (__popc(links) < kWarpSize / 3) return;
-  unsigned reach = links;  // the lanes whose run goes on for `step` more lanes
-  for (int step = lanes; step < kWarpSize; step *= 2) {
-#pragma unroll
-    for (int i = 0; i < V; ++i) {
-      const auto other = __shfl_down_sync(kFullMask, values[i], step);
-      if (reach >> lane_id() & 1) values[i] = op.combine(values[i], other);
-    }
-    reach &= reach >> step;
+  CachedTiles(const Ids& ids, int64_t pieces, const CacheNeeds& needs)
+      : threads(ids.rows <= 1 << 19 && ids.rows * pieces <= 1 << 22 ? kSmallThreads
+                                                                    : kCachedThreads),
+        layout(pieces, threads, needs.most_lanes),
+        line_bytes(layout.lanes * needs.piece_bytes + sizeof(int)) {
+    // A small block's threads take one row each, unless the rows are narrow and so many that the
+    // blocks would queue to add their caches to the table.
+    const int resident = kCachedThreads / threads,
+              turns = is_small() && (layout.lanes > 4 || ids.rows <= 1 << 15) ? 1 : kCachedLoads;
+    const int step = layout.groups * turns;
+    const int64_t most_tiles = std::max(1, resident * multiprocessors() / layout.slabs);
+    tile_rows = ceil_div(ceil_div(int64_t{ids.rows}, most_tiles), step) * step;
+    // A row meets 31 others in its warp, and shares its key with `rows / 31` times as many in all.
+    least_repeats =
+        is_small() ? ceil_div(int64_t{threads} * needs.queue * (kWarpSize - 1), ids.rows) : 0;
+    const int64_t budget = std::min(shared_memory_limit(), needs.budget) / resident;
+    lines = std::min<int64_t>({int64_t(budget / line_bytes),
+                               is_small() ? tile_rows : tile_rows / kCachedLoads,
+                               int64_t{kWarpSize} * ids.keys()});
+    if (least_repeats > threads) lines = 0;
   }
-  if (links << lanes >> lane_id() & 1) key = kNoKey;
-}
 
-// `kMayBypass` is for an operation whose `peek` spares most atomics. The cache then repays its
-// instructions only if it holds the whole table or some keys are hot.
-template <typename T, int V, typename Op, bool kMayBypass>
+  __host__ __device__ bool is_small() const { return threads == kSmallThreads; }
+
+  Grid grid(const Ids& ids) const {
+    return {layout.blocks(ceil_div(int64_t{ids.rows}, tile_rows)), dim3(threads),
+            lines * line_bytes};
+  }
+
+  // The cache of the block whose rows start at `first`, which may have no buckets. With
+  // `may_bypass`, a large block too needs one only if it holds the whole table or some keys are
+  // hot. The whole block calls this.
+  template <int V, typename Op>
+  __device__ RowCache<Op, V> cache(const Op& op, const Ids& ids, int64_t first,
+                                   bool may_bypass = false) const {
+    const int repeats = lines ? count_repeats(ids, first) * (kCachedThreads / threads) : 0;
+    const int most_copies = min(kWarpSize, min(layout.groups, lines) / 16);
+    const int copies = 1 << (31 - __clz(max(1, min(most_copies, repeats / kRepeatsPerCopy))));
+    const bool is_used =
+        is_small() ? repeats >= least_repeats * (kCachedThreads / threads)
+                   : !may_bypass || ids.keys() <= lines / copies || repeats >= kRepeatsPerCopy;
+    const RowCache<Op, V> cache(op, is_used ? lines : 0, copies, layout.lanes, ids.keys());
+    if (cache.buckets) __syncthreads();
+    return cache;
+  }
+};
+
+// `may_bypass` is for an operation whose `peek` spares most atomics.
+template <typename T, int V, typename Op>
 __global__ void __launch_bounds__(kCachedThreads)
     update_through_cache(Gate gate, Ids ids, const T* data, typename Op::Value* table, Op op,
-                         RowLayout layout, int64_t tile_rows, int lines) {
+                         CachedTiles tiles, bool may_bypass) {
   if (gate.closed()) return;
+  const RowLayout& layout = tiles.layout;
   const RowPlace at(layout);
-  const int64_t begin = at.tile * tile_rows, end = min(begin + tile_rows, int64_t{ids.rows});
-  const int copies = copies_needed(ids, begin, min(min(kWarpSize, layout.groups / 16), lines / 16));
-  RowCache<Op, V> cache(op, lines, copies, layout.lanes, ids.keys());
-  const bool caches =
-      !kMayBypass || cache.holds_all || count_repeats(ids, begin) >= kRepeatsPerCopy;
+  const int64_t begin = at.tile * tiles.tile_rows,
+                end = min(begin + tiles.tile_rows, int64_t{ids.rows});
+  auto cache = tiles.cache<V>(op, ids, begin, may_bypass);
   const auto in_table = [&](int key) {
     return table + (int64_t{key} * layout.pieces + at.piece) * V;
   };
-  __syncthreads();
 
   for (int64_t first = begin; first < end; first += layout.groups * kCachedLoads) {
     int row_ids[kCachedLoads];
@@ -168,10 +238,10 @@ __global__ void __launch_bounds__(kCachedThreads)
     for (int i = 0; i < kCachedLoads; ++i) {
       keys[i] = ids.key_for(row_ids[i], first + i * layout.groups + at.group);
       values[i] = cast_vec<typename Op::Value>(loaded[i]);
-      if (caches) {
-        if (layout.lanes <= kWarpSize / 2) merge_neighbours(op, layout.lanes, keys[i], values[i]);
-        if (keys[i] != kNoKey && cache.absorb(keys[i], at, values[i])) keys[i] = kNoKey;
-      }
+    }
+    cache.absorb_each(keys, at, values);
+#pragma unroll
+    for (int i = 0; i < kCachedLoads; ++i) {
       if (keys[i] != kNoKey) seen[i] = op.template peek<V>(in_table(keys[i]));
     }
 #pragma unroll
@@ -180,6 +250,7 @@ __global__ void __launch_bounds__(kCachedThreads)
     }
   }
 
+  if (!cache.buckets) return;
   __syncthreads();
   if (!at.active) return;
   for (int bucket = at.group; bucket < cache.buckets; bucket += layout.groups) {
@@ -189,24 +260,18 @@ __global__ void __launch_bounds__(kCachedThreads)
   }
 }
 
-template <int V, bool kMayBypass = false, typename T, typename Op>
+template <int V, typename T, typename Op>
 void update_rows(const Call& call, const T* data, int64_t width, typename Op::Value* table,
-                 const Op& op, Gate gate = {}) {
+                 const Op& op, Gate gate = {}, bool may_bypass = false) {
   const Ids ids = read_ids(call);
-  const RowLayout layout(width / V, kCachedThreads, 2 * kWarpSize);
-  const int64_t step = layout.groups * kCachedLoads;
-  const int64_t most_tiles = std::max(1, multiprocessors() / layout.slabs);
-  const int64_t tile_rows = ceil_div(ceil_div(int64_t{ids.rows}, most_tiles), step) * step;
   // The rest of the multiprocessor's memory serves as L1, which the loads in flight need. Sorted
   // rows gain more from that than from the cache.
   const bool likely_sorted = call.flag("hinted") && !gate.flag;
-  const int budget = std::min(shared_memory_limit(), (likely_sorted ? 28 : 192) * 1024);
-  const size_t line_bytes = layout.lanes * V * sizeof(typename Op::Value) + sizeof(int);
-  const int lines = std::min<int64_t>(
-      {int64_t(budget / line_bytes), tile_rows / kCachedLoads, int64_t{kWarpSize} * ids.keys()});
-  const dim3 blocks = layout.blocks(ceil_div(int64_t{ids.rows}, tile_rows));
-  launch(update_through_cache<T, V, Op, kMayBypass>, {blocks, kCachedThreads, lines * line_bytes},
-         call.stream, gate, ids, data, table, op, layout, tile_rows, lines);
+  const CachedTiles tiles(
+      ids, width / V,
+      {2 * kWarpSize, V * sizeof(typename Op::Value), (likely_sorted ? 28 : 192) * 1024});
+  launch(update_through_cache<T, V, Op>, tiles.grid(ids), call.stream, gate, ids, data, table, op,
+         tiles, may_bypass);
 }
 
 constexpr int kTableThreads = 512;
@@ -227,11 +292,20 @@ __global__ void set_values(Gate gate, const Acc<T>* from, Acc<T> value, T* to, i
   }
 }
 
-// Calls `update(accumulators)` on a table of `identity`, and leaves the outcome in `result`.
-// A result in half precision is accumulated in the workspace.
+template <typename T>
+__global__ void widen_values(Gate gate, const T* from, Acc<T>* to, int64_t count) {
+  if (gate.closed()) return;
+#pragma unroll 8
+  for (int64_t i = global_thread(); i < count; i += int64_t{gridDim.x} * kTableThreads) {
+    to[i] = static_cast<Acc<T>>(__ldg(from + i));
+  }
+}
+
+// Calls `update(accumulators)` on a table of `identity`, or without one on the values of `result`,
+// and leaves the outcome in `result`. One in half precision is accumulated in the workspace.
 template <typename T, typename Fn>
-void with_accumulators(Call& call, const Tensor& result, Acc<T> identity, Fn&& update,
-                       Gate gate = {}) {
+void with_accumulators(Call& call, const Tensor& result, std::optional<Acc<T>> identity,
+                       Fn&& update, Gate gate = {}) {
   const int64_t count = result.size();
   const bool direct = result.item_bytes() == sizeof(Acc<T>);
   Acc<T>* table = direct ? result.as<Acc<T>>() : call.workspace.take<Acc<T>>(count);
@@ -239,7 +313,11 @@ void with_accumulators(Call& call, const Tensor& result, Acc<T> identity, Fn&& u
   const int64_t most = gate.flag ? 2 * multiprocessors() : INT_MAX;
   const Grid grid{blocks_for(std::min(ceil_div(count, 8 * kTableThreads), most), 1), kTableThreads};
   const Acc<T>* nothing = nullptr;
-  launch(set_values<Acc<T>>, grid, call.stream, gate, nothing, identity, table, count);
+  if (identity) {
+    launch(set_values<Acc<T>>, grid, call.stream, gate, nothing, *identity, table, count);
+  } else if constexpr (sizeof(T) == 2) {
+    launch(widen_values<T>, grid, call.stream, gate, result.as<T>(), table, count);
+  }
   update(table);
   if (!direct) launch(set_values<T>, grid, call.stream, gate, table, 0, result.as<T>(), count);
 }

@@ -263,7 +263,11 @@ void reduce_runs(const Runs& runs, int64_t pieces, const Op& op, Call& call,
                  Empty empty = Empty::kCleared) {
   using State = typename Op::State;
   const RowLayout layout(pieces, kRunThreads, kWarpSize);
-  const int chunk = std::max(1, kUsualTileRows / layout.groups / kRunLoads) * kRunLoads;
+  // A group reads its chunk in series, so few rows take short tiles, enough to fill the GPU.
+  const int64_t filling = int64_t{runs.sorted.rows} * layout.slabs / (4 * kPlannedMultiprocessors);
+  const int step = layout.groups * kRunLoads;
+  const int chunk =
+      std::clamp<int64_t>(filling / step + 1, 1, std::max(1, kUsualTileRows / step)) * kRunLoads;
   const int tile_rows = layout.groups * chunk;
   const int64_t tiles = ceil_div(int64_t{runs.sorted.rows}, tile_rows);
   const int clearing =

@@ -54,28 +54,31 @@ struct RunExtremum : RowReader<T, V> {
 };
 
 template <typename T>
+void find_atomically(Call& call, Gate gate) {
+  using A = Acc<T>;
+  const Tensor data = call.input("data"), best = call.output("best");
+  const int64_t width = data.size() / call.input("ids").size();
+  const bool smallest = call.flag("smallest"), screened = call.text("strategy") == "screened";
+  require(!call.output("arg"), "atomics cannot tell which row holds an extremum");
+  const AtomicExtremum<A> op{reverse_if(smallest, A(kLowest<A>)), smallest};
+  const auto update = [&](A* table) {
+    dispatch_vector<kWidest<A>>(width, {data, best}, [&](auto v) {
+      update_rows<v>(call, data.as<T>(), width, table, op, gate, screened && v > 1);
+    });
+  };
+  with_accumulators<T>(call, best, op.identity, update, gate);
+}
+
+template <typename T>
 void find_extrema(Call& call) {
   using A = Acc<T>;
+  const std::string_view strategy = call.text("strategy");
+  if (strategy == "screened" || strategy == "atomics") return find_atomically<T>(call, {});
   const Ids ids = read_ids(call);
   const Tensor data = call.input("data"), best = call.output("best"), arg = call.output("arg");
   const int64_t width = data.size() / ids.rows;
   const bool smallest = call.flag("smallest");
-
-  const bool screened = call.text("strategy") == "screened";
-  if (screened || call.text("strategy") == "atomics") {
-    require(!arg, "atomics cannot tell which row holds an extremum");
-    const A worst = reverse_if(smallest, A(kLowest<A>));
-    return with_accumulators<T>(call, best, worst, [&](A* table) {
-      const AtomicExtremum<A> op{worst, smallest};
-      dispatch_vector<kWidest<A>>(width, {data, best}, [&](auto v) {
-        if constexpr (v > 1) {
-          if (screened) return update_rows<v, true>(call, data.as<T>(), width, table, op);
-        }
-        update_rows<v>(call, data.as<T>(), width, table, op);
-      });
-    });
-  }
-  const Runs runs = runs_or_fallback(call, rank_atomically);
+  const Runs runs = runs_or_fallback(call, arg ? rank_atomically : find_atomically<T>);
   dispatch_vector<kWidest<A>>(width, {data, best, arg}, [&](auto v) {
     const RunExtremum<T, v> op{
         {data.as<T>(), width}, best.as<T>(), arg.as<int32_t>(), ids.rows_each, smallest};
@@ -114,11 +117,29 @@ struct SelectGradient {
   }
 };
 
+// The same from the table's side, into zeros. A thread takes one value of the table.
+template <typename Bits>
+__global__ void place_gradient(const Bits* table, const int32_t* arg, Bits* data, Ids ids,
+                               int width) {
+  const int64_t i = global_thread();
+  if (i >= int64_t{ids.keys()} * width) return;
+  const unsigned key = i / width, row = arg[i];
+  if (row >= ids.rows_each) return;
+  data[int64_t{key / ids.segments * ids.rows_each + row} * width + (i - int64_t{key} * width)] =
+      table[i];
+}
+
 template <typename Bits>
 void select_gradient(Call& call) {
   const Ids ids = read_ids(call);
   const Tensor data = call.output("d_data"), best = call.input("d_best"), arg = call.input("arg");
   const int64_t width = data.size() / ids.rows;
+  // A narrow row would spend two whole sectors on reading the table.
+  if (width <= 2 && ids.segments <= ids.rows_each / 4) {
+    fill_bytes(data.data, 0, data.bytes(), call.stream);
+    return launch(place_gradient<Bits>, {blocks_for(best.size(), 256), 256}, call.stream,
+                  best.as<Bits>(), arg.as<int32_t>(), data.as<Bits>(), ids, width);
+  }
   dispatch_vector<4>(width, {data, best, arg}, [&](auto v) {
     using Value = Vec<Bits, v>;
     const SelectGradient<Bits, v> map{best.as<Value>(), arg.as<Vec<int32_t, v>>(), data.as<Value>(),

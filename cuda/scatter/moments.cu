@@ -3,6 +3,7 @@
 #include "common/intrinsics.cuh"
 #include "common/pieces.cuh"
 #include "common/runs.cuh"
+#include "scatter/narrow.h"
 #include "scatter/terms.cuh"
 
 namespace jax_ext::scatter {
@@ -122,20 +123,20 @@ struct ReadPowers {
   }
 };
 
-void add_powers(Call& call) {
+void add_powers(Call& call, Gate gate) {
   const Values values(call.input("data"));
   const int64_t count = call.output("variance").size();
   Pair *sums = call.workspace.take<Pair>(2 * count), *gaps = sums + count;
-  for_each_result(call, 2 * count, SetTo<Pair>{sums, {}});
-  reduce_terms<2>(call, reinterpret_cast<float*>(sums), AddPairs{}, Powers{values, nullptr});
-  reduce_terms<2>(call, reinterpret_cast<float*>(gaps), AddPairs{}, Powers{values, sums});
-  for_each_result(call, count, ReadPowers{sums, gaps, Results<float>(call)});
+  for_each_result(call, 2 * count, SetTo<Pair>{sums, {}}, gate);
+  reduce_terms<2>(call, reinterpret_cast<float*>(sums), AddPairs{}, Powers{values, nullptr}, gate);
+  reduce_terms<2>(call, reinterpret_cast<float*>(gaps), AddPairs{}, Powers{values, sums}, gate);
+  for_each_result(call, count, ReadPowers{sums, gaps, Results<float>(call)}, gate);
 }
 
 void segment_moments(Call& call) {
-  if (call.text("strategy") == "atomics") return add_powers(call);
+  if (call.text("strategy") == "atomics") return add_powers(call, {});
   const Tensor data = call.input("data");
-  const Runs runs = find_runs(call);
+  const Runs runs = runs_or_fallback(call, add_powers);
   dispatch_float(data.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     const auto buffers = {data, call.output("variance"), call.output("mean"), call.output("count")};

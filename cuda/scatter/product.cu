@@ -2,6 +2,7 @@
 // whole product and its derivative from those.
 #include "common/pieces.cuh"
 #include "common/runs.cuh"
+#include "scatter/narrow.h"
 #include "scatter/terms.cuh"
 
 namespace jax_ext::scatter {
@@ -48,10 +49,9 @@ struct RunProduct {
 };
 
 template <typename T>
-void multiply_runs(Call& call) {
+void multiply_runs(Call& call, const Runs& runs) {
   const Tensor data = call.input("data"), product = call.output("product");
   const Tensor zeros = call.output("zeros");
-  const Runs runs = find_runs(call);
   constexpr int kVector = std::is_integral_v<T> ? 1 : kWidest<Acc<T>>;
   dispatch_pieces<kVector>(data.size() / runs.sorted.rows, {data, product, zeros},
                            [&](auto pieces) {
@@ -106,22 +106,27 @@ struct ReadFactors {
   }
 };
 
-void multiply_atomically(Call& call) {
+void multiply_atomically(Call& call, Gate gate) {
+  constexpr int kQueue = 4;  // threads that compare and swap the same word make each other retry
   const Tensor product = call.output("product");
   Factor* factors = call.workspace.take<Factor>(product.size());
-  for_each_result(call, product.size(), SetTo<Factor>{factors, kOne});
-  reduce_terms<1>(call, factors, AtomicProduct{}, FactorOf{Values(call.input("data"))});
+  for_each_result(call, product.size(), SetTo<Factor>{factors, kOne}, gate);
+  reduce_terms<1>(call, factors, AtomicProduct{}, FactorOf{Values(call.input("data"))}, gate,
+                  kQueue);
   for_each_result(call, product.size(),
-                  ReadFactors{factors, product.as<float>(), call.output("zeros").as<int32_t>()});
+                  ReadFactors{factors, product.as<float>(), call.output("zeros").as<int32_t>()},
+                  gate);
 }
 
 // Signed integers wrap around just as unsigned ones do.
 void segment_product(Call& call) {
-  if (call.text("strategy") == "atomics") return multiply_atomically(call);
+  if (call.text("strategy") == "atomics") return multiply_atomically(call, {});
+  const Runs runs = runs_or_fallback(call, multiply_atomically);
   const DType dtype = call.input("data").dtype;
-  if (dtype == DType::kI32 || dtype == DType::kU32) return multiply_runs<unsigned>(call);
-  if (dtype == DType::kI64 || dtype == DType::kU64) return multiply_runs<unsigned long long>(call);
-  dispatch_float(dtype, [&](auto tag) { multiply_runs<typename decltype(tag)::type>(call); });
+  if (dtype == DType::kI32 || dtype == DType::kU32) return multiply_runs<unsigned>(call, runs);
+  if (dtype == DType::kI64 || dtype == DType::kU64)
+    return multiply_runs<unsigned long long>(call, runs);
+  dispatch_float(dtype, [&](auto tag) { multiply_runs<typename decltype(tag)::type>(call, runs); });
 }
 JAX_EXT_HANDLER(segment_product);
 

@@ -10,7 +10,7 @@ namespace jax_ext::scatter {
 
 constexpr int kStrides = StridedPieces::kValues;
 
-// A reduction over runs, made from one whose pieces are single values. Past the row's end, a
+// A reduction over runs, made from one whose pieces are at most four bytes. Past the row's end, a
 // thread repeats the last value.
 template <typename Op>
 struct StridedRuns {
@@ -56,10 +56,10 @@ inline bool takes_strides(int64_t width) {
 template <typename T, int V, typename Op>
 void reduce_rows(const Runs& runs, int64_t width, const Op& op, Call& call,
                  Empty empty = Empty::kCleared) {
-  if constexpr (V == 1 && std::is_same_v<Acc<T>, float>) {
-    if (takes_strides(width)) {
-      const int stride = ceil_div(width, kStrides);
-      return reduce_runs(runs, stride, StridedRuns<Op>{op, int(width), stride}, call, empty);
+  if constexpr (V * sizeof(T) <= 4 && std::is_same_v<Acc<T>, float>) {
+    if (takes_strides(width / V)) {
+      const int stride = ceil_div(width / V, kStrides);
+      return reduce_runs(runs, stride, StridedRuns<Op>{op, int(width / V), stride}, call, empty);
     }
   }
   reduce_runs(runs, width / V, op, call, empty);
@@ -92,6 +92,17 @@ __global__ void __launch_bounds__(kMapThreads)
     const int i = n / kStrides, k = n % kStrides;
     map.write(offset(rows[i], k), offset(keys[i], k), keys[i] != kNoKey, values[i][k]);
   }
+}
+
+// Calls `fn(Tag<W>{})` with the widest word that divides a row and that the buffers are aligned to.
+template <typename Fn>
+void dispatch_word(int64_t row_bytes, std::initializer_list<Tensor> buffers, Fn&& fn) {
+  const int64_t bytes = std::gcd(row_bytes, alignment_of(buffers));
+  if (bytes == 16) return fn(Tag<uint4>{});
+  if (bytes == 8) return fn(Tag<uint2>{});
+  if (bytes == 4) return fn(Tag<unsigned>{});
+  if (bytes == 2) return fn(Tag<unsigned short>{});
+  fn(Tag<unsigned char>{});
 }
 
 // `map_rows`, with strides where the pieces are small.

@@ -31,11 +31,16 @@ template <typename T>
 void add_runs(Call& call, const Runs& runs, bool onto_table) {
   const Tensor data = call.input("data"), table = call.output("table");
   const int64_t width = data.size() / runs.sorted.rows;
-  dispatch_vector<kWidest<T>>(width, {data, table}, [&](auto v) {
+  const auto add = [&](auto v) {
     const RunSum<T, v> op{
         {data.as<T>(), width}, {}, table.data, table.dtype != data.dtype, onto_table};
     reduce_rows<T, v>(runs, width, op, call, onto_table ? Empty::kLeftAlone : Empty::kCleared);
-  });
+  };
+  if constexpr (sizeof(T) == 2) {
+    const bool has_pairs = width % 2 == 0 && width % kWidest<T> && aligned({data, table});
+    if (has_pairs) return add(std::integral_constant<int, 2>{});
+  }
+  dispatch_vector<kWidest<T>>(width, {data, table}, add);
 }
 
 template <typename T>
@@ -47,9 +52,8 @@ void add_atomically(Call& call, bool onto_table, Gate gate = {}) {
       update_rows<v>(call, data.as<T>(), width, sums, AtomicAdd<Acc<T>>{}, gate);
     });
   };
-  if (!onto_table) return with_accumulators<T>(call, table, 0, update, gate);
-  require(sizeof(T) == sizeof(Acc<T>), "atomics cannot add onto a table in half precision");
-  update(table.as<Acc<T>>());
+  with_accumulators<T>(call, table, onto_table ? std::nullopt : std::optional(Acc<T>(0)), update,
+                       gate);
 }
 
 template <typename T>

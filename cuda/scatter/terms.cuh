@@ -34,16 +34,15 @@ struct Values {
 template <int V, typename Op, typename Term>
 __global__ void __launch_bounds__(kCachedThreads)
     update_with_terms(Gate gate, Ids ids, Values values, typename Op::Value* table, Op op,
-                      Term term, RowLayout layout, unsigned tile_rows, int lines) {
+                      Term term, CachedTiles tiles) {
   if (gate.closed()) return;
+  const RowLayout& layout = tiles.layout;
   const RowPlace at(layout);
-  const unsigned begin = at.tile * tile_rows, end = min(begin + tile_rows, unsigned(ids.rows));
-  const int most_copies = min(kWarpSize, min(layout.groups, lines) / 16);
-  RowCache<Op, V> cache(op, lines, copies_needed(ids, begin, most_copies), layout.lanes,
-                        ids.keys());
+  const unsigned begin = at.tile * tiles.tile_rows,
+                 end = min(begin + tiles.tile_rows, int64_t{ids.rows});
+  auto cache = tiles.cache<V>(op, ids, begin);
   const int column = min(at.piece, layout.pieces - 1);
   const auto offset = [&](int row) { return int64_t{row} * layout.pieces + column; };
-  __syncthreads();
 
   for (unsigned first = begin; first < end; first += layout.groups * kCachedLoads) {
     const auto row = [&](int i) { return first + i * layout.groups + at.group; };
@@ -61,14 +60,10 @@ __global__ void __launch_bounds__(kCachedThreads)
       keys[i] = at.active && row(i) < end ? ids.key_for(keys[i], row(i)) : kNoKey;
       terms[i] = term(bits[i], row(i), keys[i] == kNoKey ? 0 : offset(keys[i]));
     }
+    cache.absorb_each(keys, at, terms);
 #pragma unroll
     for (int i = 0; i < kCachedLoads; ++i) {
-      if (layout.lanes <= kWarpSize / 2) merge_neighbours(op, layout.lanes, keys[i], terms[i]);
-      if (keys[i] == kNoKey || cache.absorb(keys[i], at, terms[i])) {
-        keys[i] = kNoKey;
-      } else {
-        seen[i] = op.template peek<V>(table + offset(keys[i]) * V);
-      }
+      if (keys[i] != kNoKey) seen[i] = op.template peek<V>(table + offset(keys[i]) * V);
     }
 #pragma unroll
     for (int i = 0; i < kCachedLoads; ++i) {
@@ -76,6 +71,7 @@ __global__ void __launch_bounds__(kCachedThreads)
     }
   }
 
+  if (!cache.buckets) return;
   __syncthreads();
   for (int bucket = at.group; at.active && bucket < cache.buckets; bucket += layout.groups) {
     if (cache.owners[bucket] == kNoKey) continue;
@@ -87,21 +83,14 @@ __global__ void __launch_bounds__(kCachedThreads)
 // Reduces the terms of the call's `data` into `table`, which has V accumulators for each result.
 template <int V, typename Op, typename Term>
 void reduce_terms(const Call& call, typename Op::Value* table, const Op& op, const Term& term,
-                  Gate gate = {}) {
-  constexpr int kCacheBytes = 96 * 1024, kCacheBytesIfSorted = 28 * 1024;
+                  Gate gate = {}, int queue = CacheNeeds{}.queue) {
   const Ids ids = read_ids(call);
   const Tensor data = call.input("data");
-  const RowLayout layout(data.size() / ids.rows, kCachedThreads, kWarpSize);
-  const int64_t step = layout.groups * kCachedLoads, steps = ceil_div(int64_t{ids.rows}, step);
-  const int64_t steps_each = ceil_div(steps, std::max(1, multiprocessors() / layout.slabs));
-  const int64_t line_bytes = layout.lanes * V * sizeof(typename Op::Value) + sizeof(int);
-  const int64_t budget =
-      std::min(shared_memory_limit(), call.flag("hinted") ? kCacheBytesIfSorted : kCacheBytes);
-  const int lines =
-      std::min({budget / line_bytes, steps_each * layout.groups, int64_t{kWarpSize} * ids.keys()});
-  launch(update_with_terms<V, Op, Term>,
-         {layout.blocks(ceil_div(steps, steps_each)), kCachedThreads, size_t(lines * line_bytes)},
-         call.stream, gate, ids, Values(data), table, op, term, layout, steps_each * step, lines);
+  const int budget = (call.flag("hinted") ? 28 : 96) * 1024;
+  const CachedTiles tiles(ids, data.size() / ids.rows,
+                          {kWarpSize, V * sizeof(typename Op::Value), budget, queue});
+  launch(update_with_terms<V, Op, Term>, tiles.grid(ids), call.stream, gate, ids, Values(data),
+         table, op, term, tiles);
 }
 
 template <typename Fn>

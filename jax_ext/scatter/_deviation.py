@@ -52,7 +52,7 @@ _moments_kernel = Kernel(
     _shapes,
     _reference,
     optional=["mean", "count"],
-    strategy=_strategy.for_terms,
+    strategy=_strategy.for_moments,
     indexed=segments.longest_axis,
 )
 

@@ -32,7 +32,7 @@ _factors = Kernel(
     "segment_product",
     _shapes,
     _reference,
-    strategy=_strategy.for_terms,
+    strategy=_strategy.for_product,
     indexed=segments.longest_axis,
 )
 

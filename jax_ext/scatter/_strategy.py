@@ -25,11 +25,14 @@ _FEW_VALUES = 2**24  # the atomics for this many take as long as starting a sort
 _CACHED_TABLE = 2**21  # values that stay in the L2 cache, where atomic sums cost a third as much
 _MANY_PER_SEGMENT = 100  # with this many rows, few beat the running extremum and need an atomic
 _FEW_ROWS = 2**12  # atomics on this many rows take about as long as a launch, even with one id
+_FEW_FOR_XLA = 2**18  # and so do XLA's on this many values
+_FEW_IN_ORDER = 2**22  # atomics on this many values cost less than the launches of "presorted"
+_CACHED_MOMENTS = 2**22  # results whose sums stay in the L2 cache through both passes
 _VECTOR = 4  # values in one atomic
 _NARROW_TERMS = 8  # the width up to which atomics on one value at a time cost less than a sort
 _FEW_TERMS = 2**21  # such atomics on this many values take as long as starting a sort
-_SMALL_TABLE = 2**18  # accumulators for this many results are quick to initialise and read
-_FEW_EXPONENTIALS = 2**18  # a pass over this many costs less than the launches that would spare it
+_SMALL_TABLE = 2**21  # accumulators for this many results are quick to initialise and read
+_ONE_PASS = 2**18  # a pass over this many costs less than the launches that would spare it
 _CLAIMS_PER_ROW = 2**10  # entries of scratch memory that each id may cost, in place of a sort
 
 
@@ -39,7 +42,8 @@ def width(data: Any, ids: Any) -> int:
 
 def worthwhile(batch: int, data: Any, ids: Any, deterministic: bool = False, **_: Any) -> bool:
     """For few rows only the launch costs time, and XLA's own scatter launches sooner."""
-    return deterministic or data.dtype.itemsize != 4 or batch * ids.size > _FEW_ROWS
+    few = batch * ids.size <= _FEW_ROWS and batch * data.size <= _FEW_FOR_XLA
+    return deterministic or data.dtype.itemsize != 4 or not few
 
 
 def in_order(ids: Any, planned: int, **_: Any) -> str:
@@ -55,23 +59,33 @@ def _atomics_suit(
     if data.dtype.itemsize == 2 and batch * size * columns > _FEW_VALUES // 2 + 12 * rows:
         return False
     cached = batch * size * columns <= _CACHED_TABLE
-    if columns % _VECTOR:
+    ragged = columns % _VECTOR != 0
+    if ragged:
         columns *= 2  # these atomics then move one value at a time, where a sort's rows do not
     if planned == ids.size:
         return columns <= _NARROW_WITH_PLAN
-    if cached and not sums and ids.size >= _MANY_PER_SEGMENT * size:
+    if cached and not sums and not ragged and ids.size >= _MANY_PER_SEGMENT * size:
         return True
     cheap = cached and sums and data.dtype == jnp.float32
     return rows * (columns - _NARROW) <= _FEW_VALUES * (3 if cheap else 1)
 
 
+def _skips_sort(hinted: bool, data: Any, ids: Any, size: int, planned: int, **_: Any) -> bool:
+    return hinted and data.dtype.itemsize <= 4 and planned != ids.size and size <= ids.size
+
+
+def _many_wide_rows(batch: int, data: Any, ids: Any, **_: Any) -> bool:
+    return width(data, ids) > _NARROW and batch * data.size > _FEW_IN_ORDER
+
+
 def for_sum(deterministic: bool, hinted: bool, **call: Any) -> str:
-    data, ids, ordered = call["data"], call["ids"], in_order(**call)
+    data, ids, size, ordered = call["data"], call["ids"], call["size"], in_order(**call)
     rounds = jnp.issubdtype(data.dtype, jnp.floating)
+    # Atomics onto a table in half precision widen all of it, and round it again.
     onto_halves = "source" in call and data.dtype.itemsize == 2
-    if (deterministic and rounds) or onto_halves:
+    if (deterministic and rounds) or (onto_halves and size > ids.size):
         return ordered
-    if hinted and ordered == "sort" and width(data, ids) > _NARROW and call["size"] <= ids.size:
+    if hinted and ordered == "sort" and size <= ids.size and _many_wide_rows(**call):
         return "presorted"
     return "atomics" if _atomics_suit(sums=True, **call) else ordered
 
@@ -86,26 +100,35 @@ def _terms_suit(batch: int, data: Any, ids: Any, size: int, planned: int, **_: A
     return columns <= _NARROW_TERMS or batch * data.size <= _FEW_TERMS
 
 
-def _skips_sort(hinted: bool, data: Any, ids: Any, size: int, planned: int, **_: Any) -> bool:
-    return hinted and data.dtype.itemsize <= 4 and planned != ids.size and size <= ids.size
+def _choose(suit: bool, deterministic: bool, **call: Any) -> str:
+    if deterministic or call["data"].dtype not in checks.FLOATS:
+        return in_order(**call)
+    return "atomics" if suit else "presorted" if _skips_sort(**call) else in_order(**call)
 
 
-def for_terms(deterministic: bool, **call: Any) -> str:
-    floats = call["data"].dtype in checks.FLOATS
-    return "atomics" if floats and not deterministic and _terms_suit(**call) else in_order(**call)
+def for_product(**call: Any) -> str:
+    """Its atomics compare and swap, which is slow on many values and slower if they are sorted."""
+    many = call["batch"] * call["data"].size > _ONE_PASS
+    slow = many and (_skips_sort(**call) or width(call["data"], call["ids"]) > _NARROW_TERMS)
+    return _choose(_terms_suit(**call) and not slow, **call)
+
+
+def for_moments(**call: Any) -> str:
+    columns = width(call["data"], call["ids"])
+    spills = columns >= _VECTOR and call["batch"] * call["size"] * columns > _CACHED_MOMENTS
+    return _choose(_terms_suit(**call) and not spills, **call)
 
 
 def for_exponentials(**call: Any) -> str:
-    if call["deterministic"]:
-        return in_order(**call)
-    chosen = for_terms(**call)
-    if chosen == "atomics" and call["batch"] * call["data"].size <= _FEW_EXPONENTIALS:
-        return "peaks"
-    return "presorted" if chosen == "sort" and _skips_sort(**call) else chosen
+    chosen = _choose(_terms_suit(**call), **call)
+    few = call["batch"] * call["data"].size <= _ONE_PASS
+    return "peaks" if chosen == "atomics" and few else chosen
 
 
 def for_extremum(outputs: tuple[str, ...], **call: Any) -> str:
     if "arg" not in outputs:
+        if _skips_sort(**call) and _many_wide_rows(**call):
+            return "presorted"
         if not _atomics_suit(sums=False, **call):
             return in_order(**call)
         long = call["ids"].size >= _MANY_PER_SEGMENT * call["size"]

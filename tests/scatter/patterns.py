@@ -26,6 +26,7 @@ def draw_ids(rng, pattern, count, size):
 def as_if_large():
     """The strategies are those for many rows, so wide ones are sorted."""
     jax.clear_caches()
-    with mock.patch.multiple(_strategy, _FEW_VALUES=0, _FEW_TERMS=0, _FEW_EXPONENTIALS=0):
+    limits = ["_FEW_VALUES", "_FEW_TERMS", "_FEW_IN_ORDER", "_ONE_PASS"]
+    with mock.patch.multiple(_strategy, **dict.fromkeys(limits, 0)):
         yield
     jax.clear_caches()

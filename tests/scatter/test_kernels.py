@@ -74,6 +74,24 @@ def test_reductions(name, rows, width, size, dtype, options):
 
 
 @pytest.mark.parametrize(
+    ("name", "width", "options"),
+    [("sum", 1, {}), ("max", 4, {}), ("argmax", 1, {}), ("sum", 1, dict(deterministic=True))],
+)
+def test_rows_beyond_small_blocks_and_the_resident_sort(name, width, options):
+    check_reduction(name, 280_001, width, 2000, "float32", **options)
+
+
+@pytest.mark.hostile
+@pytest.mark.parametrize(("rows", "size"), [(2049, 5), (4096, 300), (20_011, 70_000)])
+def test_the_resident_sort_is_stable(rows, size):
+    rng = np.random.default_rng(8)
+    run = jax.jit(jax.vmap(lambda ids: scatter.plan(ids, size, **CUDA).order))
+    for spacing in (1, 256):  # the second leaves a whole digit constant
+        ids = rng.integers(0, size, (2, rows), np.int32) // spacing * spacing
+        np.testing.assert_array_equal(run(ids), np.argsort(ids, kind="stable"))
+
+
+@pytest.mark.parametrize(
     ("name", "dtype"),
     [("sum", "float16"), ("mean", "bfloat16"), ("min", "int64"), ("max", "int32")],
 )
@@ -88,6 +106,8 @@ def test_wide_rows_are_sorted(name, dtype):
     [
         ("sum", 13, "float32"),
         ("mean", 131, "bfloat16"),
+        ("mean", 10, "float16"),
+        ("sum", 54, "bfloat16"),
         ("argmax", 81, "float16"),
         ("softmax", 17, "float32"),
     ],
@@ -97,7 +117,7 @@ def test_odd_widths(name, width, dtype):
 
 
 @pytest.mark.hostile
-@pytest.mark.parametrize("name", ["argmax", "logsumexp"])
+@pytest.mark.parametrize("name", ["sum", "max", "argmax", "logsumexp", "prod", "std"])
 def test_the_hint_is_checked(name):
     with as_if_large():
         check_reduction(name, 900, 40, 17, "float32", indices_are_sorted=True)
@@ -140,13 +160,14 @@ def test_sorted_ids_with_padding_at_either_end(before, after):
         draw_ids(rng, "sorted", 1200 - before - after, 420), (before, after), constant_values=-1
     )
     data = rng.normal(size=(1200, 36)).astype(np.float32)
-    found = scatter.segment_sum(data, ids, 400, indices_are_sorted=True, **CUDA)
+    with as_if_large():
+        found = scatter.segment_sum(data, ids, 400, indices_are_sorted=True, **CUDA)
     assert_close(found, oracles.segment("sum", data, ids, 400))
 
 
 @pytest.mark.hostile
 @pytest.mark.parametrize("name", ["max", "logsumexp"])
-@pytest.mark.parametrize("width", [5, 19])
+@pytest.mark.parametrize("width", [1, 2, 5, 19])
 def test_gradients(name, width):
     rng = np.random.default_rng(1)
     data, ids = rng.normal(size=(777, width)).astype("f4"), draw_ids(rng, "hostile", 777, 9)
@@ -168,6 +189,7 @@ def test_gradients(name, width):
         (259, "float32"),
         (2, "int32"),
         (12, "float32"),
+        (9, "float16"),
         (33, "bfloat16"),
     ],
 )

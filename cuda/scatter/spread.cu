@@ -1,44 +1,8 @@
-// Copying rows out of a table (gather) and into one (spread). Rows are just bytes here.
+// Copying rows into a table, and finding which row of a repeated id to copy. Rows are just bytes.
 #include "scatter/strided.cuh"
 
 namespace jax_ext::scatter {
 namespace {
-
-// Calls `fn(Tag<W>{})` with the widest word that divides a row and that the buffers are aligned to.
-template <typename Fn>
-void dispatch_word(int64_t row_bytes, std::initializer_list<Tensor> buffers, Fn&& fn) {
-  const int64_t bytes = std::gcd(row_bytes, alignment_of(buffers));
-  if (bytes == 16) return fn(Tag<uint4>{});
-  if (bytes == 8) return fn(Tag<uint2>{});
-  if (bytes == 4) return fn(Tag<unsigned>{});
-  if (bytes == 2) return fn(Tag<unsigned short>{});
-  fn(Tag<unsigned char>{});
-}
-
-template <typename W>
-struct CopyOut {
-  using Value = W;
-  const W* table;
-  W* data;
-
-  __device__ W read(int, int64_t, int64_t in_table) const { return __ldg(table + in_table); }
-  // A streaming store, so that the table stays in the cache.
-  __device__ void write(int64_t in_rows, int64_t, bool kept, W word) const {
-    __stcs(data + in_rows, kept ? word : W{});
-  }
-};
-
-void gather(Call& call) {
-  const Ids ids = read_ids(call);
-  const Tensor table = call.input("table"), data = call.output("data");
-  const int64_t row_bytes = data.bytes() / ids.rows;
-  dispatch_word(row_bytes, {data, table}, [&](auto tag) {
-    using W = typename decltype(tag)::type;
-    const CopyOut<W> map{table.as<W>(), data.as<W>()};
-    map_any_rows(call, ids, row_bytes / sizeof(W), map);
-  });
-}
-JAX_EXT_HANDLER(gather);
 
 template <typename W>
 struct CopyIn {
