@@ -12,9 +12,9 @@ namespace {
 bool try_fitted(Call& call) {
   if (strategy_of(call) == "plain") return false;
 #ifdef JAX_EXT_SM90A
-  if (try_wgmma_conv(call)) return true;
+  if (try_whole_rows_conv(call) || try_wgmma_conv(call)) return true;
 #endif
-  return try_split_conv(call) || try_narrow_conv(call);
+  return try_split_conv(call) || try_stem_conv(call) || try_narrow_conv(call);
 }
 
 template <typename T>

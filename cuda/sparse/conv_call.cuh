@@ -10,21 +10,37 @@ inline std::pair<int, int> channels_of(const Call& call) {
   return {call.input("features").dim(-1), call.output("out").dim(-1)};
 }
 
+// For the kernels that use no tensor cores.
+struct LayerSizes {
+  int sources;  // rows of features in a sample
+  int inputs, outputs;
+  unsigned samples;  // that share a weight
+
+  LayerSizes(const Call& call, const Tensor& out)
+      : sources(call.input("features").dim(-2)),
+        inputs(call.input("features").dim(-1)),
+        outputs(out.dim(-1)),
+        samples(call.rows()) {}
+};
+
 // The gradient of the features reads the weight transposed, and maybe with its taps reversed.
 struct Orientation {
-  unsigned taps;
-  bool is_flipped, is_transposed;
+  unsigned taps = 0;
+  bool is_flipped = false, is_transposed = false;
 
+  Orientation() = default;
   explicit Orientation(const Call& call) : taps(call.input("weight").dim(-3)) {
-    const std::string_view name = text_or(call, "orientation", "");
+    const std::string_view name = call.text("orientation");
     is_flipped = name.find('F') != name.npos, is_transposed = name.find('T') != name.npos;
   }
 };
 
 // Each of these runs the call if it suits its kernel, and returns whether it did.
 bool try_thin_conv(Call& call, bool is_depthwise);  // thin.cu
+bool try_whole_rows_conv(Call& call);               // conv_rows_sm90a.cu
 bool try_wgmma_conv(Call& call);                    // conv_sm90a.cu
 bool try_split_conv(Call& call);                    // conv_split.cu
+bool try_stem_conv(Call& call);                     // conv_stem.cu
 bool try_narrow_conv(Call& call);                   // conv_narrow.cu
 bool try_thin_weight_gradient(Call& call);          // thin.cu
 bool try_wgmma_weight_gradient(Call& call);         // weight_gradient_sm90a.cu

@@ -11,10 +11,13 @@
 // - The gatherers, three warps, copy the rows that it names, and the weights, into stages.
 // - The consumers, two warpgroups, multiply the stages and store the sums. A slab is 64 places, the
 //   M of one wgmma instruction.
+//
+// Weights are packed first, in an order that lets the consumers store wide vectors. With few places
+// that would take a fifth of the time, so a direct tile reads them as they are, with TMA.
 #include "sparse/conv_parts.cuh"
 #include "sparse/conv_steps.cuh"
 #include "sparse/ring.cuh"
-#include "sparse/wgmma.cuh"
+#include "sparse/weight_map.cuh"
 
 namespace jax_ext::sparse {
 namespace {
@@ -28,8 +31,9 @@ constexpr int kWarpPlaces = kLanePlaces * kWarpSize / Slab::kVectors;
 struct alignas(16) Visit {
   int job;  // -1 after the last
   unsigned sample;
-  unsigned tile;  // of the packed weights
-  uint8_t slabs;  // a bit for each that uses the tap
+  unsigned matrix;  // of the weights
+  uint16_t tile;    // of output channels
+  uint8_t slabs;    // a bit for each that uses the tap
   bool ends_job;
 };
 
@@ -49,9 +53,10 @@ struct alignas(8) Step {
   }
 };
 
-template <typename T_, int kColumns_>
+template <typename T_, int kColumns_, bool kIsDirect_ = false>
 struct Hopper {
   using T = T_;
+  static constexpr bool kIsDirect = kIsDirect_;
   static constexpr int kColumns = kColumns_;
   using Packing = Tiling<Hopper, 2, 1, 1>;  // for `packed_weight`
   static constexpr int kThreads = 3 * wgmma::kThreads;
@@ -61,12 +66,15 @@ struct Hopper {
   static constexpr bool kIsWide = kColumns > 128;
   static constexpr int kSlabs = kIsWide ? 3 : 4, kPlaces = kSlabs * wgmma::kRows;
   static constexpr int kOwnSlabs = kIsWide ? 3 : 2, kOwnColumns = kIsWide ? kColumns / 2 : kColumns;
-  using Sums = wgmma::Sums<T, kOwnColumns, false>;
-  static constexpr int kStored = std::gcd(Sums::kOwn, kPerVector<T>);  // channels in one store
+  using Sums = wgmma::Sums<T, kOwnColumns>;
+  static constexpr int kStored =
+      kIsDirect ? 2 : std::gcd(Sums::kOwn, kPerVector<T>);  // channels in one store
 
   struct Stage {
     Slab slabs[kSlabs];
-    Words weights[Slab::kVectors][kColumns];
+    std::conditional_t<kIsDirect, WeightPanel[ceil_div(kColumns, wgmma::kRows)],
+                       Words[Slab::kVectors][kColumns]>
+        weights;
   };
   static constexpr int kStages = (kIsWide ? 224 : 216) * 1024 / sizeof(Stage);
   static constexpr int kVisits = kStages * sizeof(Stage) <= 216 * 1024 ? 8 : 2;
@@ -100,7 +108,9 @@ struct Hopper {
 template <typename T>
 struct Problem {
   Rows<T> features;
-  const Words* packed;
+  const Words* packed;  // null for a direct tile, which has the next two
+  CUtensorMap weight_map;
+  Orientation stored;
   Route routes;
   Sizes sizes;
   Split split;
@@ -134,7 +144,8 @@ class Scout {
     const Sizes& sizes = problem_.sizes;
     const auto [sample, run, tile] = split.patch(job % split.patches);
     const Route route = problem_.routes.of_sample(sample);
-    const unsigned first_tile = sample / sizes.samples_per_weight * route.taps * sizes.tiles + tile;
+    const unsigned first_matrix = sample / sizes.samples_per_weight * route.taps;
+    const bool flips = Tile::kIsDirect && problem_.stored.is_flipped;
     const unsigned first_place = run * Tile::kPlaces;
     if (const unsigned own = lane_id() * kGroupRows;
         own < Tile::kPlaces && in_range(first_place + own, route.rows)) {
@@ -143,7 +154,7 @@ class Scout {
     const unsigned part = job / split.patches, taps = split.count_taps(route, run);
     const int first = split.first_of(part, taps), end = split.first_of(part + 1, taps);
     if (first == end && !problem_.partials) {  // a run with no taps still has its zeros to store
-      begin({job, sample, 0, 0, true});
+      begin({job, sample, 0, 0, 0, true});
       shared_.visit_ring.end_filling(at_);
     }
     for (int word = 0, rank = 0; rank < end; ++word) {
@@ -153,7 +164,8 @@ class Scout {
         const int tap = word * kMaskBits + lowest_bit(left);
         const uint32_t groups = __ballot_sync(kFullMask, own >> lowest_bit(left) & 1);
         const uint8_t slabs = __ballot_sync(kFullMask, groups >> min(2 * lane_id(), 30) & 3);
-        begin({job, sample, first_tile + tap * sizes.tiles, slabs, rank == end});
+        begin({job, sample, first_matrix + (flips ? route.taps - 1 - tap : tap), uint16_t(tile),
+               slabs, rank == end});
         copy_sources(route, tap, first_place);
         shared_.visit_ring.end_filling(at_);
       }
@@ -209,7 +221,8 @@ class Gatherer {
       int first = 0;
       do {
         const int left = channels - first;
-        const uint8_t slices = ceil_div(min(left, Slab::kChannels), wgmma::kDepth);
+        const int depth = Tile::kIsDirect && left ? Slab::kChannels : min(left, Slab::kChannels);
+        const uint8_t slices = ceil_div(depth, wgmma::kDepth);
         const Step step = {visit.job, visit.slabs, slices,
                            visit.ends_job && left <= Slab::kChannels};
         shared_.stage_ring.begin_filling(stage_);
@@ -250,11 +263,23 @@ class Gatherer {
   }
 
   __device__ void copy_weights(const Visit& visit, int first_channel, int slices) {
-    const uint64_t step =
-        uint64_t{visit.tile} * problem_.sizes.steps + first_channel / Slab::kChannels;
-    shared_.stage_ring.filled[stage_.slot].copy(
-        shared_.stages[stage_.slot].weights, problem_.packed + step * Tile::Packing::kStepWeights,
-        2 * slices * Tile::kColumns * sizeof(Words));
+    Mbarrier& filled = shared_.stage_ring.filled[stage_.slot];
+    auto& weights = shared_.stages[stage_.slot].weights;
+    if constexpr (Tile::kIsDirect) {
+      const bool swaps = problem_.stored.is_transposed;
+#pragma unroll
+      for (int i = 0; i < Tile::kColumns / wgmma::kRows; ++i) {
+        const int column = visit.tile * Tile::kColumns + i * wgmma::kRows;
+        filled.copy_box(weights[i], &problem_.weight_map, swaps ? first_channel : column,
+                        swaps ? column : first_channel, visit.matrix);
+      }
+    } else {
+      const Sizes& sizes = problem_.sizes;
+      const uint64_t step = uint64_t{visit.matrix * sizes.tiles + visit.tile} * sizes.steps +
+                            first_channel / Slab::kChannels;
+      filled.copy(weights, problem_.packed + step * Tile::Packing::kStepWeights,
+                  2 * slices * Tile::kColumns * sizeof(Words));
+    }
   }
 
   // Places with no source get zeros.
@@ -322,20 +347,36 @@ __device__ __forceinline__ void store_place(const typename Tile::Sums& sums, int
 }
 
 // Each count of slices has its own code, since a branch between two instructions would stall them.
-template <int kSlices, typename Sums, int kColumns>
+template <wgmma::Down kDown, int kLeast, int kSlices = Slab::kChannels / wgmma::kDepth,
+          typename Sums>
 __device__ __forceinline__ void multiply(Sums& sums, const Slab& slab,
-                                         const Words (*weights)[kColumns], int first_column,
-                                         int slices) {
-  if constexpr (kSlices > 1) {
-    if (slices < kSlices) return multiply<kSlices - 1>(sums, slab, weights, first_column, slices);
+                                         const wgmma::Operand& weights, int slices) {
+  if constexpr (kSlices > kLeast) {
+    if (slices < kSlices) return multiply<kDown, kLeast, kSlices - 1>(sums, slab, weights, slices);
   }
   sums.begin();
 #pragma unroll
   for (int slice = 0; slice < kSlices; ++slice) {
-    sums.add(wgmma::along_rows(slab), wgmma::along_rows(weights, first_column), slice);
+    sums.template add<kDown>(wgmma::along_rows(slab), weights, slice);
   }
   sums.commit();
   sums.await();
+}
+
+template <typename Tile>
+__device__ __forceinline__ void add_slab(typename Tile::Sums& sums,
+                                         const typename Tile::Stage& stage, int slab,
+                                         int first_column, int slices, bool is_transposed) {
+  using wgmma::Down;
+  constexpr int kAll = Slab::kChannels / wgmma::kDepth;
+  const Slab& rows = stage.slabs[slab];
+  if constexpr (Tile::kIsDirect) {
+    const WeightPanel* panels = stage.weights + first_column / wgmma::kRows;
+    is_transposed ? multiply<Down::kNeither, kAll>(sums, rows, wgmma::along_rows(*panels), kAll)
+                  : multiply<Down::kRight, kAll>(sums, rows, wgmma::down_rows(panels), kAll);
+  } else {
+    multiply<Down::kNeither, 1>(sums, rows, wgmma::along_rows(stage.weights, first_column), slices);
+  }
 }
 
 // Bit 2 i + side of `with_source` says whether the lane's place on that side of its i-th slab had a
@@ -394,8 +435,8 @@ __device__ __forceinline__ void consume(typename Tile::Shared& shared, const Pro
 #pragma unroll
       for (int i = 0; i < Tile::kOwnSlabs; ++i) {
         if (!(step.slabs >> (first_slab + i) & 1)) continue;
-        multiply<Slab::kChannels / wgmma::kDepth>(sums[i], stage.slabs[first_slab + i],
-                                                  stage.weights, first_column, step.slices);
+        add_slab<Tile>(sums[i], stage, first_slab + i, first_column, step.slices,
+                       problem.stored.is_transposed);
       }
       if (step.ends_job) {
 #pragma unroll
@@ -454,28 +495,38 @@ void run_jobs(Call& call) {
   float* partials =
       split.parts > 1 ? call.workspace.take<float>(split.offset(split.patches, 0)) : nullptr;
   const Rows<T> features = whole_vector_rows<T>(call, call.input("features"));
-  const Problem<T> problem = {features,
-                              packed_weight<typename Tile::Packing>(call, sizes),
-                              Route(call),
-                              sizes,
-                              split,
-                              jobs,
-                              jobs > blocks ? tickets : nullptr,
-                              out.as<T>(),
-                              aligned({out}) && sizes.out_channels % Tile::kStored == 0,
-                              partials};
-  launch(convolve_on_hopper<Tile>,
-         overlapping({blocks, Tile::kThreads, wgmma::kSharedBytes<typename Tile::Shared>}),
-         call.stream, problem);
+  const Problem<T> problem = {
+      features,
+      Tile::kIsDirect ? nullptr : packed_weight<typename Tile::Packing>(call, sizes),
+      Tile::kIsDirect ? map_of_weight(call.aligned_input("weight")) : CUtensorMap{},
+      Orientation(call),
+      Route(call),
+      sizes,
+      split,
+      jobs,
+      jobs > blocks ? tickets : nullptr,
+      out.as<T>(),
+      aligned({out}) && sizes.out_channels % Tile::kStored == 0,
+      partials};
+  const Grid grid = {blocks, Tile::kThreads, wgmma::kSharedBytes<typename Tile::Shared>};
+  launch(convolve_on_hopper<Tile>, Tile::kIsDirect ? grid : overlapping(grid), call.stream,
+         problem);
   if (partials) add_parts(call, partials, split);
 }
 
-// Runs the narrowest tile that has so many columns.
+// Runs the narrowest tile that has so many columns. It is direct if there are few patches.
 template <typename T, int kColumns = 48>
 void run_tile(Call& call, int64_t columns) {
   if constexpr (kColumns < 256) {
     if (columns > kColumns)
       return run_tile<T, kColumns + (kColumns < 128 ? 16 : 32)>(call, columns);
+  }
+  if constexpr (kColumns % 128 == 0) {
+    const auto [inputs, outputs] = channels_of(call);
+    const bool is_few =
+        Split(call, Hopper<T, kColumns>::kPlaces, kColumns).patches < 3 * kPlannedMultiprocessors;
+    if (is_few && inputs % kPerVector<T> == 0 && outputs % kPerVector<T> == 0)
+      return run_jobs<Hopper<T, kColumns, true>>(call);
   }
   run_jobs<Hopper<T, kColumns>>(call);
 }
@@ -493,7 +544,9 @@ int most_columns(const Call& call) {
 
 bool try_wgmma_conv(Call& call) {
   const int inputs = channels_of(call).first, outputs = channels_of(call).second;
-  if (std::min(inputs, outputs) <= 32 || !aligned({call.input("features")})) return false;
+  if (std::min(inputs, outputs) <= 32 || outputs > 128 * UINT16_MAX ||
+      !aligned({call.input("features")}))
+    return false;
   // mma.sync is faster on a narrow layer, and at storing a narrow result of odd width.
   if (std::max(inputs, outputs) <= 64 || (outputs < 112 && outputs % 4)) return false;
   return wgmma::run_on_hopper(call, call.input("weight").dtype, [&](auto tag) {

@@ -229,22 +229,27 @@ const Words* packed_weight(Call& call, const Sizes& sizes) {
   return packed;
 }
 
-// Without `kAnyAddress`, the features and the result must be aligned.
-template <typename Tile, bool kAnyAddress = true, typename T = typename Tile::T>
-void run(Call& call) {
+// Packs the weight, and launches a block for each run of places and tile of channels.
+template <typename Tile, typename Kernel, typename T = typename Tile::T>
+void launch_runs(Kernel kernel, Call& call, const Rows<T>& features) {
   const Route route(call);
   const Sizes sizes = sizes_of<Tile>(call);
-  const Rows<T> features = whole_vector_rows<T>(call, call.input("features"));
   const Words* packed = packed_weight<Tile>(call, sizes);
-
   const int64_t runs = call.batch() * call.rows() * ceil_div(int64_t{route.rows}, Tile::kThreads);
   const Grid grid = {blocks_for(runs * sizes.tiles, 1), Tile::kThreads,
                      Tile::kStages * sizeof(typename Tile::Stage)};
+  launch(kernel, overlapping(grid), call.stream, features, packed, route,
+         call.output("out").as<T>(), sizes);
+}
+
+// Without `kAnyAddress`, the features and the result must be aligned.
+template <typename Tile, bool kAnyAddress = true, typename T = typename Tile::T>
+void run(Call& call) {
+  const Rows<T> features = whole_vector_rows<T>(call, call.input("features"));
   // Alignment is a template argument because a run-time test would make the kernel spill registers.
-  launch(features.aligned && aligned({call.output("out")}) ? convolve<Tile, true>
-                                                           : convolve<Tile, !kAnyAddress>,
-         overlapping(grid), call.stream, features, packed, route, call.output("out").as<T>(),
-         sizes);
+  const bool is_aligned = features.aligned && aligned({call.output("out")});
+  launch_runs<Tile>(is_aligned ? convolve<Tile, true> : convolve<Tile, !kAnyAddress>, call,
+                    features);
 }
 
 }  // namespace

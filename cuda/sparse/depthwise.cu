@@ -6,17 +6,12 @@
 // takes N adjacent channels: at least 16 bytes where rows allow it, and otherwise one group.
 #include "common/ptx.cuh"
 #include "sparse/conv_call.cuh"
+#include "sparse/rows.cuh"
 
 namespace jax_ext::sparse {
 namespace {
 
 constexpr int kTogether = 4;  // gathers that a thread has in flight
-
-struct Sizes {
-  int sources;  // rows of features in a sample
-  int channels;
-  int samples;  // that share a weight
-};
 
 // A thread's channels, and how they lie in memory.
 template <typename T_, int W_, bool kWide>
@@ -54,7 +49,7 @@ using List = int32_t[kMaskBits + 1];
 template <typename Own, typename T = typename Own::T, int N = Own::N, int W = Own::W>
 __global__ void __launch_bounds__(kItemThreads, W == 1 ? 5 : 2)
     convolve_channels(const T* __restrict__ features, const T* __restrict__ weight, Route routes,
-                      T* __restrict__ out, Sizes sizes, unsigned places) {
+                      T* __restrict__ out, LayerSizes sizes, unsigned places) {
   List* lists = dynamic_shared<List>();
   __shared__ int32_t rows[kItemThreads];
   const unsigned runs = ceil_div(routes.rows, places), sample = blockIdx.x / runs;
@@ -83,11 +78,11 @@ __global__ void __launch_bounds__(kItemThreads, W == 1 ? 5 : 2)
   }
   __syncthreads();
 
-  const unsigned per_row = sizes.channels / N;
-  const uint32_t pitch = sizes.channels;
-  features += int64_t{sample} * sizes.sources * sizes.channels;
-  weight += sample / sizes.samples * int64_t{route.taps} * W * sizes.channels;
-  out += int64_t{sample} * route.rows * sizes.channels;
+  const unsigned per_row = sizes.inputs / N;
+  const uint32_t pitch = sizes.inputs;
+  features += int64_t{sample} * sizes.sources * sizes.inputs;
+  weight += sample / sizes.samples * int64_t{route.taps} * W * sizes.inputs;
+  out += int64_t{sample} * route.rows * sizes.outputs;
   for (unsigned item = threadIdx.x; item < places * per_row; item += kItemThreads) {
     const unsigned place = item / per_row, channel = item % per_row * N;
     Vec<Acc<T>, N> sums = {};
@@ -113,8 +108,15 @@ __global__ void __launch_bounds__(kItemThreads, W == 1 ? 5 : 2)
         }
       }
     }
-    if (in_range(rows[place], route.rows)) {
-      Own::store(out + int64_t{rows[place]} * sizes.channels + channel, cast_vec<T>(sums));
+    if (!in_range(rows[place], route.rows)) continue;
+    T* to = out + int64_t{rows[place]} * sizes.outputs + channel;
+    if (sizes.outputs == sizes.inputs) {
+      Own::store(to, cast_vec<T>(sums));
+      continue;
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (channel + i < sizes.outputs) to[i] = T(sums[i]);
     }
   }
 }
@@ -132,7 +134,7 @@ struct Split {
 template <typename Own, typename T = typename Own::T, int N = Own::N, int W = Own::W>
 __global__ void __launch_bounds__(kWarps* kWarpSize, W == 1 ? 3 : 1)
     sum_runs(const T* __restrict__ x, const T* __restrict__ y, Route routes, Acc<T>* partials,
-             Sizes sizes, Split split) {
+             LayerSizes sizes, Split split) {
   __shared__ Vec<Acc<T>, N> of_warps[kWarps][kWarpSize];
   __shared__ int2 queues[kWarps][kWarpSize];  // the pairs of rows in each warp's current group
   const int warp = threadIdx.x / kWarpSize, lane = lane_id();
@@ -142,8 +144,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, W == 1 ? 3 : 1)
   const int channel = (tile * split.lanes + lane % split.lanes) * N;
   const int slot = lane / split.lanes, slots = kWarpSize / split.lanes;
   const unsigned per_sample = mask_groups(routes.rows);
-  x += first_sample * sizes.sources * sizes.channels + channel;
-  y += first_sample * routes.rows * sizes.channels + channel;
+  x += first_sample * sizes.sources * sizes.inputs + channel;
+  y += first_sample * routes.rows * sizes.inputs + channel;
 
   Vec<Acc<T>, N> sums[W] = {};
   const int64_t first = partial % split.runs * split.groups_per_run;
@@ -173,15 +175,15 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, W == 1 ? 3 : 1)
             make_int2(sample * sizes.sources + source, sample * route.rows + row);
       }
       __syncwarp();
-      const int count = channel < sizes.channels ? __popc(pairs) : 0;
+      const int count = channel < sizes.inputs ? __popc(pairs) : 0;
       for (int at = slot; at < count; at += kTogether * slots) {
         typename Own::Stored a[kTogether], b[kTogether];
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
           if (at + i * slots >= count) continue;
           const int2 pair = queues[warp][at + i * slots];
-          a[i] = Own::load(x + int64_t{pair.x} * sizes.channels);
-          b[i] = Own::load(y + int64_t{pair.y} * sizes.channels);
+          a[i] = Own::load(x + int64_t{pair.x} * sizes.inputs);
+          b[i] = Own::load(y + int64_t{pair.y} * sizes.inputs);
         }
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
@@ -204,11 +206,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, W == 1 ? 3 : 1)
     if (j > 0) __syncthreads();
     of_warps[warp][lane] = sums[j];
     __syncthreads();
-    if (threadIdx.x >= split.lanes * N || column >= sizes.channels) continue;
+    if (threadIdx.x >= split.lanes * N || column >= sizes.outputs) continue;
     Acc<T> sum = 0;
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) sum += of_warps[w][threadIdx.x / N][threadIdx.x % N];
-    partials[((int64_t{partial} * routes.taps + tap) * W + j) * sizes.channels + column] = sum;
+    partials[((int64_t{partial} * routes.taps + tap) * W + j) * sizes.outputs + column] = sum;
   }
 }
 
@@ -235,10 +237,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
 // Calls `fn` with the widest `Channels` that the weight's shape and the addresses allow.
 template <typename Fn>
-void dispatch_channels(const Tensor& weight, bool is_aligned, Fn fn) {
+void dispatch_channels(const Tensor& weight, int channels, bool is_aligned, Fn fn) {
   dispatch_float(weight.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    const bool is_wide = is_aligned && weight.dim(-1) * sizeof(T) % kVectorBytes == 0;
+    const bool is_wide = is_aligned && channels * sizeof(T) % kVectorBytes == 0;
     dispatch_bool(is_wide, [&](auto wide) {
       constexpr bool kWide = decltype(wide)::value;
       if (weight.dim(-2) == 1) return fn(Channels<T, 1, kWide>{});
@@ -249,23 +251,32 @@ void dispatch_channels(const Tensor& weight, bool is_aligned, Fn fn) {
   });
 }
 
-Sizes sizes_of(const Call& call, const Tensor& features) {
-  return {static_cast<int>(features.dim(-2)), static_cast<int>(features.dim(-1)),
-          static_cast<int>(call.rows())};
+// Each row is read many times, so one that is not whole vectors is first padded in a copy, unless
+// it is shorter than one. The kernels then read `sizes.inputs` channels, and write fewer.
+Tensor padded(Call& call, Tensor rows, LayerSizes& sizes) {
+  if (rows.dim(-1) * rows.item_bytes() < kVectorBytes) return rows;
+  dispatch_float(rows.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    const Rows<T> whole = whole_vector_rows<T>(call, rows);
+    rows.data = const_cast<T*>(whole.data), sizes.inputs = whole.width;
+  });
+  return rows;
 }
 
 void sparse_depthwise(Call& call) {
   if (call.input("weight").dim(-2) == 1 && try_thin_conv(call, true)) return;
-  const Tensor features = call.input("features"), out = call.output("out");
-  const Tensor weight = call.aligned_input("weight");
+  const Tensor out = call.output("out");
+  LayerSizes sizes(call, out);
+  const Tensor features = padded(call, call.input("features"), sizes);
+  const Tensor weight = padded(call, call.aligned_input("weight"), sizes);
   const Route route(call);
-  const Sizes sizes = sizes_of(call, features);
-  dispatch_channels(weight, aligned({features, out}), [&](auto own) {
+  const bool is_aligned = aligned({features}) && (sizes.inputs > sizes.outputs || aligned({out}));
+  dispatch_channels(weight, sizes.inputs, is_aligned, [&](auto own) {
     using Own = decltype(own);
     using T = typename Own::T;
     constexpr int N = Own::N;
     // Each thread takes several items, if that leaves enough blocks to fill the GPU.
-    const int64_t samples = call.batch() * call.rows(), per_row = sizes.channels / N;
+    const int64_t samples = call.batch() * call.rows(), per_row = sizes.inputs / N;
     const int64_t items = std::clamp<int64_t>(
         samples * route.rows * per_row / (8 * multiprocessors()), kItemThreads, 6 * kItemThreads);
     const int64_t places =
@@ -280,23 +291,25 @@ JAX_EXT_HANDLER(sparse_depthwise);
 
 void sparse_depthwise_gradient(Call& call) {
   constexpr int64_t kMostRuns = 192, kMostPartials = 16 << 20;
-  const Tensor x = call.input("features"), y = call.input("out"), gradient = call.output("weight");
+  LayerSizes sizes(call, call.input("out"));
+  const Tensor x = padded(call, call.input("features"), sizes),
+               y = padded(call, call.input("out"), sizes);
+  const Tensor gradient = call.output("weight");
   const Route route(call);
-  const Sizes sizes = sizes_of(call, x);
-  const int64_t elements = route.taps * gradient.dim(-2) * sizes.channels;
+  const int64_t elements = route.taps * gradient.dim(-2) * sizes.outputs;
   Split split = {.groups = call.rows() * mask_groups(route.rows)};
   const int64_t most_runs =
       std::clamp<int64_t>(kMostPartials / (call.batch() * elements), 1, kMostRuns);
   split.groups_per_run = ceil_div(split.groups, most_runs * kWarps) * kWarps;
   split.runs = ceil_div(split.groups, split.groups_per_run);
-  dispatch_channels(gradient, aligned({x, y}), [&](auto own) {
+  dispatch_channels(gradient, sizes.inputs, aligned({x, y}), [&](auto own) {
     using Own = decltype(own);
     using T = typename Own::T;
     constexpr int N = Own::N;
-    for (split.lanes = 1; split.lanes < kWarpSize && split.lanes * N < sizes.channels;) {
+    for (split.lanes = 1; split.lanes < kWarpSize && split.lanes * N < sizes.inputs;) {
       split.lanes *= 2;
     }
-    split.tiles = ceil_div(sizes.channels, split.lanes * N);
+    split.tiles = ceil_div(sizes.inputs, split.lanes * N);
     Acc<T>* partials = call.workspace.take<Acc<T>>(call.batch() * split.runs * elements);
     const int64_t blocks = call.batch() * split.runs * split.tiles * route.taps;
     launch(sum_runs<Own>, {blocks_for(blocks, 1), kWarps * kWarpSize}, call.stream, x.as<T>(),

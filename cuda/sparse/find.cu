@@ -39,6 +39,13 @@ void sparse_find(Call& call) {
 }
 JAX_EXT_HANDLER(sparse_find);
 
+void sparse_validity(Call& call) {
+  const RowValidity validity = {call.output("valid").as<bool>(),
+                                call.output("duplicates").as<int32_t>()};
+  index_rows(call, call.aligned_input("coords"), Shape(call, "shape"), validity);
+}
+JAX_EXT_HANDLER(sparse_validity);
+
 }  // namespace
 
 RowIndex index_rows(Call& call, const Tensor& coords, const Shape& shape, RowValidity validity) {

@@ -224,13 +224,6 @@ void build_route(Call& call, const Direction& direction, const std::string& pref
          call.output(prefix + "table").as<int32_t>(), call.output(prefix + "masks").as<uint32_t>());
 }
 
-void link_back(Call& call, const Tensor& coords, const Tensor& out_coords, const bool* valid) {
-  const Geometry onward(call);
-  const auto outputs = index_rows(call, out_coords, onward.out_shape);
-  const int rows = coords.dim(-2);
-  build_route(call, {coords.as<Cell>(), valid, rows, outputs, onward}, "back_");
-}
-
 void sparse_link(Call& call) {
   const Geometry reversed(call, true);
   const RowValidity validity = {call.output("valid").as<bool>(),
@@ -244,14 +237,16 @@ void sparse_link(Call& call) {
     const int centre = reversed.taps / 2;
     build_route(call, {inputs.cells, validity.valid, inputs.count, inputs, reversed, centre}, "");
   }
-  // Exported programs may ask for both routes in one call.
-  if (call.output("back_table")) link_back(call, coords, out_coords, validity.valid);
 }
 JAX_EXT_HANDLER(sparse_link);
 
 void sparse_link_back(Call& call) {
   const Tensor coords = call.aligned_input("coords"), out_coords = call.aligned_input("out_coords");
-  link_back(call, coords, out_coords, call.input("valid").as<bool>());
+  const Geometry onward(call);
+  const auto outputs = index_rows(call, out_coords, onward.out_shape);
+  const int rows = coords.dim(-2);
+  build_route(call, {coords.as<Cell>(), call.input("valid").as<bool>(), rows, outputs, onward},
+              "back_");
 }
 JAX_EXT_HANDLER(sparse_link_back);
 

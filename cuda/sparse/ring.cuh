@@ -32,11 +32,22 @@ class Mbarrier {
 
   // Starts a bulk copy from global memory, which the current phase will also wait for.
   __device__ void copy(void* to, const void* from, uint32_t bytes) {
-    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+    expect_bytes(bytes);
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
             "r"(ptx::shared_address(to)),
         "l"(from), "r"(bytes), "r"(address())
+        : "memory");
+  }
+
+  // The same for the box at (x, y, z) of a CUtensorMap, which fills `to`.
+  template <typename Box>
+  __device__ void copy_box(Box& to, const void* map, int x, int y, int z) {
+    expect_bytes(sizeof to);
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(ptx::shared_address(&to)),
+        "l"(map), "r"(x), "r"(y), "r"(z), "r"(address())
         : "memory");
   }
 
@@ -50,6 +61,10 @@ class Mbarrier {
 
  private:
   __device__ uint32_t address() const { return ptx::shared_address(&state_); }
+
+  __device__ void expect_bytes(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
 
   uint64_t state_;
 };

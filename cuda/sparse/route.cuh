@@ -30,17 +30,8 @@ __device__ inline bool in_range(int index, int count) {
   return static_cast<unsigned>(index) < static_cast<unsigned>(count);
 }
 
-// An attribute that a program exported by an earlier release may lack.
-inline std::string_view text_or(const Call& call, std::string_view name, std::string_view absent) {
-  try {
-    return call.text(name);
-  } catch (const std::runtime_error&) {
-    return absent;
-  }
-}
-
 // Which kernels a call may use; see jax_ext/sparse/_strategy.py.
-inline std::string_view strategy_of(const Call& call) { return text_or(call, "strategy", "plain"); }
+inline std::string_view strategy_of(const Call& call) { return call.text("strategy"); }
 
 struct Route {
   const int32_t* table;   // [samples, taps, rows]: the row that each place reads through each tap

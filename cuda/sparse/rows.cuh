@@ -37,8 +37,10 @@ template <typename T>
 __global__ void pad_rows(const T* from, T* to, int64_t vectors, int channels) {
   const int64_t vector = global_thread();
   if (vector >= vectors) return;
-  const int per_row = ceil_div(channels, kPerVector<T>), first = vector % per_row * kPerVector<T>;
-  const T* row = from + vector / per_row * channels;
+  const int per_row = ceil_div(channels, kPerVector<T>);
+  const int64_t line = vector >> 32 ? vector / per_row : unsigned(vector) / unsigned(per_row);
+  const int first = (vector - line * per_row) * kPerVector<T>;
+  const T* row = from + line * channels;
   Vec<T, kPerVector<T>> values;
 #pragma unroll
   for (int i = 0; i < kPerVector<T>; ++i)

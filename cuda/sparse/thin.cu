@@ -1,95 +1,77 @@
 // The convolution and its weight gradient for layers of very few channels, without tensor cores.
 //
 // A tensor-core kernel would pad such rows and weights, in launches of its own, and then wait for
-// memory once for each tap. Here each op is one launch, in which a lane takes a place and the warps
-// divide the taps or the places. Sums are added in a fixed order.
+// memory once for each tap. Here each op is one launch, whose threads divide the taps or the
+// places. Sums are added in a fixed order.
 #include "common/dtypes.cuh"
 #include "sparse/conv_call.cuh"
 
 namespace jax_ext::sparse {
 namespace {
 
-constexpr int kColumns = 8;   // output channels of a block
+constexpr int kColumns = 8;   // output channels of a block of the weight's gradient
 constexpr int kTogether = 4;  // gathers that a thread has in flight
-constexpr int kMostWarps = 16;
+constexpr int kMostWarps = 16, kThreads = kMostWarps * kWarpSize;
 
-struct Sizes {
-  int sources, inputs, outputs;
-  unsigned samples;  // that share a weight
-};
-
-using WarpSums = float[kColumns][kWarpSize + 1];
-
-// A block sums one group of places. With kInputs = 0 the layer is depthwise, and otherwise it has
-// at most so many input channels.
+// threadIdx.x picks one channel of one place, and threadIdx.y a share of the taps. With kInputs = 0
+// the layer is depthwise, and otherwise it has at most so many input channels.
 template <typename T, int kInputs>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize)
+__global__ void __launch_bounds__(kThreads)
     convolve_thin(const T* __restrict__ features, const T* __restrict__ weight, Orientation stored,
-                  Route routes, T* out, Sizes sizes) {
-  constexpr int kRead = kInputs ? kInputs : kColumns;
-  WarpSums* of_warps = dynamic_shared<WarpSums>();
-  const unsigned groups = mask_groups(routes.rows), sample = blockIdx.x / groups;
-  const int first_place = blockIdx.x % groups * kGroupRows, first_column = blockIdx.y * kColumns;
-  const int warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
+                  Route routes, T* out, LayerSizes sizes) {
+  constexpr int kRead = std::max(kInputs, 1), kTaps = kRead == 1 ? 2 * kTogether : kTogether;
+  __shared__ float shares[kThreads];
+  const unsigned items = routes.rows * sizes.outputs, blocks = ceil_div(items, blockDim.x);
+  const unsigned sample = blockIdx.x / blocks,
+                 item = blockIdx.x % blocks * blockDim.x + threadIdx.x;
+  const unsigned place = min(item, items - 1) / sizes.outputs,
+                 column = min(item, items - 1) % sizes.outputs;
   const Route route = routes.of_sample(sample);
+  const int32_t row = route.order[place];
   const int matrix = kInputs ? sizes.inputs * sizes.outputs : sizes.outputs;
   const int input_stride = stored.is_transposed ? 1 : sizes.outputs;
-  const int output_stride = stored.is_transposed ? sizes.inputs : 1;
-  const int columns = min(kColumns, sizes.outputs - first_column);
-  const int read = kInputs ? sizes.inputs : columns;
-  const bool has_place = lane_id() < route.rows - first_place;
-  features += int64_t{sample} * sizes.sources * sizes.inputs + (kInputs ? 0 : first_column);
-  weight += int64_t{sample / sizes.samples} * route.taps * matrix + first_column * output_stride;
+  features += int64_t{sample} * sizes.sources * sizes.inputs + (kInputs ? 0 : column);
+  weight += int64_t{sample / sizes.samples} * route.taps * matrix +
+            column * (stored.is_transposed ? sizes.inputs : 1);
+  const int tap_stride = stored.is_flipped ? -matrix : matrix;
+  if (stored.is_flipped) weight += (route.taps - 1) * matrix;
+  const int32_t* table = route.table + place;
 
-  float sums[kColumns] = {};
-  for (int first = warp * kTogether; first < route.taps; first += warps * kTogether) {
-    int32_t sources[kTogether];
-    T values[kTogether][kRead];
+  float sum = 0;
+  for (int first = threadIdx.y; first < route.taps; first += kTaps * blockDim.y) {
+    int32_t sources[kTaps];
+    T values[kTaps][kRead], factors[kTaps][kRead];
 #pragma unroll
-    for (int i = 0; i < kTogether; ++i) {
-      const bool exists = has_place && first + i < route.taps;
-      sources[i] = exists ? route.sources(first + i)[first_place + lane_id()] : -1;
+    for (int i = 0; i < kTaps; ++i) {
+      const int tap = first + i * blockDim.y;
+      sources[i] = tap < route.taps ? table[unsigned(tap) * route.rows] : -1;
     }
 #pragma unroll
-    for (int n = 0; n < kTogether * kRead; ++n) {
-      const int i = n / kRead, c = n % kRead;
-      const bool exists = in_range(sources[i], sizes.sources) && c < read;
-      values[i][c] = exists ? features[int64_t{sources[i]} * sizes.inputs + c] : T(0.f);
+    for (int n = 0; n < kTaps * kRead; ++n) {
+      const int i = n / kRead, c = n % kRead, tap = first + i * blockDim.y;
+      const bool exists = in_range(sources[i], sizes.sources) && (c == 0 || c < sizes.inputs);
+      values[i][c] = exists ? features[unsigned(sources[i]) * sizes.inputs + c] : T(0.f);
+      factors[i][c] = exists ? weight[tap * tap_stride + c * input_stride] : T(0.f);
     }
 #pragma unroll
-    for (int i = 0; i < kTogether; ++i) {
-      if (!in_range(sources[i], sizes.sources)) continue;
-      const int tap = stored.is_flipped ? route.taps - 1 - (first + i) : first + i;
-#pragma unroll
-      for (int n = 0; n < std::max(kInputs, 1) * kColumns; ++n) {
-        const int c = n / kColumns, column = n % kColumns;
-        if (c >= sizes.inputs || column >= columns) continue;
-        const float factor = weight[tap * matrix + c * input_stride + column * output_stride];
-        sums[column] += static_cast<float>(values[i][kInputs ? c : column]) * factor;
-      }
+    for (int n = 0; n < kTaps * kRead; ++n) {
+      sum += static_cast<float>(values[n / kRead][n % kRead]) *
+             static_cast<float>(factors[n / kRead][n % kRead]);
     }
   }
-
-#pragma unroll
-  for (int column = 0; column < kColumns; ++column)
-    of_warps[warp][column][lane_id()] = sums[column];
+  shares[threadIdx.y * blockDim.x + threadIdx.x] = sum;
   __syncthreads();
-  for (int item = threadIdx.x; item < kGroupRows * columns; item += blockDim.x) {
-    const int place = item / columns, column = item % columns;
-    const int32_t row = place < route.rows - first_place ? route.order[first_place + place] : -1;
-    float sum = 0;
-    for (int w = 0; w < warps; ++w) sum += of_warps[w][column][place];
-    if (in_range(row, route.rows)) {
-      out[(int64_t{sample} * route.rows + row) * sizes.outputs + first_column + column] = T(sum);
-    }
-  }
+  if (threadIdx.y > 0 || item >= items || !in_range(row, route.rows)) return;
+#pragma unroll 8
+  for (int share = 1; share < blockDim.y; ++share) sum += shares[share * blockDim.x + threadIdx.x];
+  out[(int64_t{sample} * route.rows + row) * sizes.outputs + column] = T(sum);
 }
 
 // A block sums one tap's gradient for one input channel, over all the places.
 template <typename T>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize)
+__global__ void __launch_bounds__(kThreads)
     sum_thin(const T* __restrict__ x, const T* __restrict__ y, Route routes, T* gradient,
-             Sizes sizes) {
+             LayerSizes sizes) {
   __shared__ float of_warps[kMostWarps][kColumns];
   const int input = blockIdx.x % sizes.inputs, tap = blockIdx.x / sizes.inputs % routes.taps;
   const int64_t first_sample = int64_t{blockIdx.x / sizes.inputs / routes.taps} * sizes.samples;
@@ -144,51 +126,49 @@ bool try_dtype(Call& call, Fn fn) {
   return true;
 }
 
-Sizes sizes_of(const Call& call, int64_t outputs) {
-  const Tensor features = call.input("features");
-  return {static_cast<int>(features.dim(-2)), static_cast<int>(features.dim(-1)),
-          static_cast<int>(outputs), static_cast<unsigned>(call.rows())};
-}
-
 }  // namespace
 
 bool try_thin_conv(Call& call, bool is_depthwise) {
   const Route route(call);
-  const Sizes sizes = sizes_of(call, call.output("out").dim(-1));
-  const int64_t groups = call.batch() * call.rows() * mask_groups(route.rows);
-  const int tiles = ceil_div(sizes.outputs, kColumns), depth = is_depthwise ? 1 : sizes.inputs;
-  // Beyond this many products of a warp by a tile, the other kernels repay their overhead.
-  constexpr double kMostProducts = 3e5;
-  const bool is_tiny = !is_depthwise && depth <= 2 && tiles == 1;
-  if (depth > 4 || tiles > 32) return false;
-  if (!is_tiny && 1.0 * groups * route.taps * tiles * depth > kMostProducts) return false;
+  const LayerSizes sizes(call, call.output("out"));
+  const int64_t samples = call.batch() * call.rows(), each = int64_t{route.rows} * sizes.outputs;
+  const int depth = is_depthwise ? 1 : sizes.inputs;
+  // Beyond this many products, the other kernels repay their overhead, unless they would pad a lot.
+  constexpr double kMostProducts = 2.5e7;
+  const bool is_tiny = int64_t{depth} * sizes.outputs <= 4;
+  const int64_t longest =
+      std::max({each, int64_t{route.rows} * route.taps, int64_t{sizes.sources} * sizes.inputs});
+  if (depth > 4 || longest > INT_MAX || sizes.outputs > 1024) return false;
+  if (!is_tiny && 1.0 * samples * each * route.taps * depth > kMostProducts) return false;
   return try_dtype(call, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    const int most = std::min(ceil_div(route.taps, kTogether), kMostWarps);
-    const unsigned warps = std::clamp<int64_t>(8192 / (groups * tiles), std::min(most, 2), most);
+    // The taps are divided until there are enough threads to fill the GPU.
+    unsigned shares = 1;
+    while (shares < 32 && shares * kTogether < route.taps && shares * samples * each < 1 << 18)
+      shares *= 2;
+    const unsigned items = kThreads / std::max(shares, 2u);
     const auto kernel = is_depthwise ? convolve_thin<T, 0>
-                        : depth <= 2 ? convolve_thin<T, 2>
+                        : depth == 1 ? convolve_thin<T, 1>
                                      : convolve_thin<T, 4>;
-    launch(kernel,
-           {dim3(blocks_for(groups, 1).x, tiles), warps * kWarpSize, warps * sizeof(WarpSums)},
+    launch(kernel, {blocks_for(samples * ceil_div(each, items), 1), dim3(items, shares)},
            call.stream, call.input("features").as<T>(), call.input("weight").as<T>(),
-           Orientation(call), route, call.output("out").as<T>(), sizes);
+           is_depthwise ? Orientation() : Orientation(call), route, call.output("out").as<T>(),
+           sizes);
   });
 }
 
 bool try_thin_weight_gradient(Call& call) {
   constexpr int64_t kMostPlaces = 1 << 14, kMostBlocks = 1024;
   const Route route(call);
-  const Sizes sizes = sizes_of(call, call.input("out").dim(-1));
+  const LayerSizes sizes(call, call.input("out"));
   const int64_t rows = call.batch() * route.taps * sizes.inputs;
   const int64_t tiles = ceil_div(sizes.outputs, kColumns), places = call.rows() * route.rows;
   if (places > kMostPlaces || call.rows() > 4 || rows * tiles > kMostBlocks) return false;
   if (rows * tiles * places > kMostPlaces * kMostBlocks / 4) return false;
   return try_dtype(call, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    launch(sum_thin<T>, {dim3(rows, tiles), kMostWarps * kWarpSize}, call.stream,
-           call.input("features").as<T>(), call.input("out").as<T>(), route,
-           call.output("weight").as<T>(), sizes);
+    launch(sum_thin<T>, {dim3(rows, tiles), kThreads}, call.stream, call.input("features").as<T>(),
+           call.input("out").as<T>(), route, call.output("weight").as<T>(), sizes);
   });
 }
 

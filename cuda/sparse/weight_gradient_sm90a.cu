@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, Staging<kColumns>::kBlocks)
   for (int step = 1; step < kStages; ++step) stage_pairs();
 
   const int warpgroup = __shfl_sync(kFullMask, threadIdx.x / wgmma::kThreads, 0);
-  wgmma::Sums<T, kColumns, true> sums;
+  wgmma::Sums<T, kColumns> sums;
   for (int step = 0; step < staged; ++step) {
     ptx::await_copies<kStages - 2>();
     wgmma::publish_writes();
@@ -104,8 +104,8 @@ __global__ void __launch_bounds__(kThreads, Staging<kColumns>::kBlocks)
     sums.begin();
 #pragma unroll
     for (int slice = 0; slice < kPairs / wgmma::kDepth; ++slice) {
-      sums.add(wgmma::down_rows(shared.x[step % kStages] + warpgroup),
-               wgmma::down_rows(shared.y[step % kStages]), slice);
+      sums.template add<wgmma::Down::kBoth>(wgmma::down_rows(shared.x[step % kStages] + warpgroup),
+                                            wgmma::down_rows(shared.y[step % kStages]), slice);
     }
     sums.commit();
     stage_pairs();
@@ -132,9 +132,8 @@ void run(Call& call) {
     launch(sum_shares_on_hopper<T, kColumns>, grid, call.stream, x, y, route, costs, partials,
            gradient.as<T>(), sizes);
   };
-  // With only a few more splits than taps, the two extra kernels and the partial sums cost too
-  // much.
-  if (2 * most_splits<T>(call) <= 3 * route.taps) {
+  // With few places, or few more splits than taps, two more kernels and their sums cost too much.
+  if (2 * most_splits<T>(call) <= 3 * route.taps || call.rows() * route.rows <= 2048) {
     const int inputs = gradient.dim(-2), outputs = gradient.dim(-1);
     return sum(nullptr, nullptr, {inputs, outputs, static_cast<int>(call.rows()), route.taps});
   }
@@ -153,7 +152,8 @@ bool try_wgmma_weight_gradient(Call& call) {
     using T = typename decltype(tag)::type;
     // With a block for each tap, wide tiles may leave most of the GPU idle.
     const int64_t narrow_tiles = ceil_div(inputs, kTileInputs) * ceil_div(outputs, 128);
-    const bool is_small = call.batch() * most_splits<T>(call) * narrow_tiles <= 132;
+    const bool is_small =
+        call.batch() * most_splits<T>(call) * narrow_tiles <= kPlannedMultiprocessors;
     const int64_t columns = is_small ? 128 : ceil_div(outputs, ceil_div(outputs, 256));
     if (columns <= 128) return run<T, 128>(call);
     columns <= 192 ? run<T, 192>(call) : run<T, 256>(call);

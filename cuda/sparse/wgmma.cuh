@@ -20,6 +20,17 @@ struct alignas(1024) Panel {
   __device__ ptx::Words& at(int row, int vector) { return vectors[row][vector ^ row % 8]; }
 };
 
+// Rows of 16 such values under the 32-byte swizzle.
+template <int kCount>
+struct alignas(256) Slice {
+  static constexpr int kVectors = 2;
+  ptx::Words vectors[kCount][kVectors];
+
+  __device__ ptx::Words& at(int row, int vector) { return vectors[row][vector ^ row / 4 % 2]; }
+};
+
+enum class Swizzle : uint32_t { kNone = 0, k128Bytes = 1, k32Bytes = 3 };  // as a descriptor has it
+
 // A value that all lanes share. The compiler then keeps it, and what follows from it, in uniform
 // registers, and does not compute it again in each turn of a loop.
 __device__ inline uint32_t uniform(uint32_t value) { return __shfl_sync(kFullMask, value, 0); }
@@ -38,9 +49,9 @@ constexpr size_t kSharedBytes = sizeof(Shared) + alignof(Shared);
 class Operand {
  public:
   __device__ Operand(const void* start, uint32_t leading_bytes, uint32_t stride_bytes,
-                     bool is_swizzled, uint32_t slice_bytes)
+                     Swizzle swizzle, uint32_t slice_bytes)
       : low_(leading_bytes / 16 << 16 | ptx::shared_address(start) / 16 % (1 << 14)),
-        high_(uint32_t{is_swizzled} << 30 | stride_bytes / 16),
+        high_(static_cast<uint32_t>(swizzle) << 30 | stride_bytes / 16),
         slice_(slice_bytes / 16) {}
 
   __device__ uint64_t descriptor(int slice) const {
@@ -51,22 +62,30 @@ class Operand {
   uint32_t low_, high_, slice_;
 };
 
-// The operand that sums over the channels of each row.
-__device__ inline Operand along_rows(const Panel<kRows>& panel) {
-  return {&panel, 16, 8 * sizeof panel.vectors[0], true, 2 * sizeof(ptx::Words)};
+// The operand that sums over the channels of each row, from row `first` on.
+template <int kCount>
+__device__ Operand along_rows(const Panel<kCount>& panel, int first = 0) {
+  return {panel.vectors + first, 16, 8 * sizeof panel.vectors[0], Swizzle::k128Bytes,
+          2 * sizeof(ptx::Words)};
 }
 
-// The same for `[vector, row]` with no swizzle, from row `first` on. A slice is two vectors.
+// The same for one slice, which stands for whichever is asked for.
+template <int kCount>
+__device__ Operand along_rows(const Slice<kCount>& slice, int first) {
+  return {slice.vectors + first, 16, 8 * sizeof slice.vectors[0], Swizzle::k32Bytes, 0};
+}
+
+// The same for `[vector, row]` with no swizzle. A slice is two vectors.
 template <int kCount>
 __device__ Operand along_rows(const ptx::Words (*vectors)[kCount], int first) {
-  return {&vectors[0][first], sizeof vectors[0], 8 * sizeof(ptx::Words), false,
+  return {&vectors[0][first], sizeof vectors[0], 8 * sizeof(ptx::Words), Swizzle::kNone,
           2 * sizeof vectors[0]};
 }
 
 // The transposed operand, which sums over the rows of panels that lie side by side.
 template <int kCount>
 __device__ Operand down_rows(const Panel<kCount>* panels) {
-  return {panels, sizeof *panels, 8 * sizeof panels->vectors[0], true,
+  return {panels, sizeof *panels, 8 * sizeof panels->vectors[0], Swizzle::k128Bytes,
           kDepth * sizeof panels->vectors[0]};
 }
 
@@ -120,17 +139,27 @@ __device__ void claim_registers() {
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type             \
                " {%2" JAX_EXT_SUMS_##n(JAX_EXT_NAME) "}, %0, %1, 1, 1, 1, " transposed ";" \
                : "+l"(a), "+l"(b), "+f"(sums[0])JAX_EXT_SUMS_##n(JAX_EXT_OPERAND)::"memory")
-#define JAX_EXT_SHAPE(n)                                                         \
-  if constexpr (kColumns == n) {                                                 \
-    if constexpr (kIsHalf && kTransposed) JAX_EXT_MULTIPLY(n, "f16", "1, 1");    \
-    if constexpr (kIsHalf && !kTransposed) JAX_EXT_MULTIPLY(n, "f16", "0, 0");   \
-    if constexpr (!kIsHalf && kTransposed) JAX_EXT_MULTIPLY(n, "bf16", "1, 1");  \
-    if constexpr (!kIsHalf && !kTransposed) JAX_EXT_MULTIPLY(n, "bf16", "0, 0"); \
+#define JAX_EXT_TYPE(n, transposed)                              \
+  if constexpr (kIsHalf) JAX_EXT_MULTIPLY(n, "f16", transposed); \
+  if constexpr (!kIsHalf) JAX_EXT_MULTIPLY(n, "bf16", transposed)
+#define JAX_EXT_SHAPE(n)                     \
+  if constexpr (kColumns == n) {             \
+    if constexpr (kDown == Down::kNeither) { \
+      JAX_EXT_TYPE(n, "0, 0");               \
+    }                                        \
+    if constexpr (kDown == Down::kRight) {   \
+      JAX_EXT_TYPE(n, "0, 1");               \
+    }                                        \
+    if constexpr (kDown == Down::kBoth) {    \
+      JAX_EXT_TYPE(n, "1, 1");               \
+    }                                        \
   }
+
+enum class Down { kNeither, kRight, kBoth };  // which operands are `down_rows`
 
 // A warpgroup's float32 sums of 64 rows. Lane (g, q) = (lane / 4, lane % 4) of its w-th warp holds
 // rows 16 w + g and 16 w + g + 8, in columns 8 j + 2 q and 8 j + 2 q + 1 for each j.
-template <typename T, int kColumns, bool kTransposed>
+template <typename T, int kColumns>
 struct Sums {
   static_assert(kColumns >= 48 && kColumns <= 256 && kColumns % (kColumns > 128 ? 64 : 16) == 0);
   static constexpr int kOwn = kColumns / 4;  // columns of a lane
@@ -150,6 +179,7 @@ struct Sums {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   }
 
+  template <Down kDown = Down::kNeither>
   __device__ void add(const Operand& left, const Operand& right, int slice) {
     uint64_t a = left.descriptor(slice), b = right.descriptor(slice);
     // clang-format off

@@ -17,6 +17,14 @@ find = Kernel(
 )
 
 
+def _validity_shapes(coords: Any, **_: Any) -> Shapes:
+    return {"valid": (coords.shape[:1], jnp.bool_), "duplicates": ((), jnp.int32)}
+
+
+# Which rows are inside the grid and the first in their cell, and how many others are inside.
+validity = Kernel("sparse_validity", _validity_shapes, reference.validity)
+
+
 def _outputs_shapes(coords: Any, capacity: int, **_: Any) -> Shapes:
     return {
         "out_coords": ((capacity, coords.shape[1]), jnp.int32),
@@ -45,8 +53,8 @@ def _most_rows(coords: Any, **rest: Any) -> int:
 
 
 def _link_shapes(coords: Any, kernel_size: Any, **rest: Any) -> Shapes:
-    validity = {"valid": (coords.shape[:1], jnp.bool_), "duplicates": ((), jnp.int32)}
-    return validity | route_shapes(_route_rows(coords, **rest), math.prod(kernel_size))
+    route = route_shapes(_route_rows(coords, **rest), math.prod(kernel_size))
+    return {**_validity_shapes(coords), **route}
 
 
 # The route by which `out_coords` read `coords`. Without the former, the map is submanifold.

@@ -1,5 +1,7 @@
 """Kernel maps in jnp: sorts and binary searches on whole coords, so that no key needs 64 bits."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +19,9 @@ from jax_ext.sparse._route import Route, route_operands
 
 def inside(coords: Array, shape: Ints, batch_size: int = INT32_MAX) -> Array:
     """Which rows name a cell of the grid. A batch too large for int32 arrives as INT32_MAX."""
-    return ((coords >= 0) & (coords < np.array([batch_size, *shape], np.int32))).all(-1)
+    # Column by column, since XLA would give a reduction a kernel of its own.
+    pairs = zip(jnp.unstack(coords, axis=-1), (batch_size, *shape), strict=True)
+    return functools.reduce(operator.and_, ((x >= 0) & (x < size) for x, size in pairs))
 
 
 def _sort(coords: Array, real: Array, *values: Array) -> tuple[Array, ...]:
@@ -49,6 +53,14 @@ def find(coords: Array, queries: Array, shape: Ints) -> Arrays:
     low, _ = jax.lax.scan(advance, start, steps)
     found = (read(cells, low) == queries).all(-1) & inside(queries, shape)
     return {"rows": jnp.where(found, read(rows, low), -1)}
+
+
+def validity(coords: Array, shape: Ints) -> Arrays:
+    real = inside(coords, shape)
+    cells, rows = _sort(coords, real, jnp.arange(len(coords), dtype=jnp.int32))
+    before = jnp.pad(cells, [(1, 0), (0, 0)], constant_values=-1)[:-1]
+    first = jnp.zeros_like(real).at[rows].set((cells != before).any(-1), unique_indices=True)
+    return {"valid": real & first, "duplicates": (real & ~first).sum(dtype=jnp.int32)}
 
 
 def _along_axis(at: Array, geometry: Geometry, axis: int) -> tuple[Array, Array]:

@@ -41,7 +41,8 @@ def _is_exact(precision: Any) -> bool:
 def _convolve(features: Array, matrices: Array, groups: int, routes: Any, **options: Any) -> Array:
     """`[N, Cin]` and `[taps, Cin / groups, Cout]` to `[M, Cout]`."""
     (rows, channels), (taps, width, outputs) = features.shape, matrices.shape
-    dense = lambda x, w: gather_gemm(dict(features=x, weight=w, **routes), **options)["out"]
+    stored: dict[str, Any] = dict(options, orientation="")
+    dense = lambda x, w: gather_gemm(dict(features=x, weight=w, **routes), **stored)["out"]
     if groups == 1:
         return dense(features, matrices)
     if width == 1 or (width in NARROW_WIDTHS and outputs == channels):

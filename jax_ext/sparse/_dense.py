@@ -12,6 +12,7 @@ from jax_ext import scatter
 from jax_ext._core import checks, faults
 from jax_ext._core.checks import Implementation, OnOverflow
 from jax_ext._core.operation import operation
+from jax_ext.sparse import _ranks
 from jax_ext.sparse._cells_reference import inside
 from jax_ext.sparse._geometry import AXES, coordinates, grid_shape
 from jax_ext.sparse._maps import report_duplicates
@@ -79,17 +80,14 @@ def to_dense(
     cells = coords[:, 0]
     for axis, size in enumerate(grid, 1):
         cells = cells * size + coords[:, axis]
-    cells = jnp.where(real, cells, -1)
-    rows = jnp.arange(len(coords), dtype=jnp.int32)
-    owners = scatter.segment_min(rows, cells, count, implementation=implementation)
-    report_duplicates(op, real.sum() - (owners < len(coords)).sum(), on_overflow)
+    kept = real & _ranks.valid(coords, grid, implementation)
+    report_duplicates(op, (real & ~kept).sum(), on_overflow)
     message = f"{{count}} rows of coords have a batch past batch_size={batch_size}"
     faults.warn_if(op, (inside(coords, grid) & ~real).sum(), on_overflow, message)
-    # Only the duplicate check reads `owners`, and plain jit drops that check. So the grid is
-    # traversed once, to zero it, and not at all for the gradient. In `spread` the last write wins,
-    # so the rows are reversed to keep the first row of a repeated cell.
-    zeros = jnp.zeros((count, features.shape[1]), features.dtype)
-    dense = scatter.spread(zeros, features[::-1], cells[::-1], implementation=implementation)
+    zeros, cells = jnp.zeros((count, features.shape[1]), features.dtype), jnp.where(kept, cells, -1)
+    dense = scatter.spread(
+        zeros, features, cells, unique_indices=True, implementation=implementation
+    )
     return dense.reshape(batch_size, *grid, features.shape[1])
 
 

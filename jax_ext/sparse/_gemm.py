@@ -137,7 +137,7 @@ def _define_derivatives(conv: Kernel, gradient: Kernel) -> None:
                 routes = route_operands(back, route)
         if width := options.get("width"):
             weight = _oriented(weight, orientation, width)
-        elif orientation:
+        else:
             options["orientation"] = orientation
         return conv(dict(features=features, weight=weight, **routes), **options)["out"]
 

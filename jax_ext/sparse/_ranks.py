@@ -61,6 +61,12 @@ def find(coords: Array, queries: Array, shape: Ints, implementation: Implementat
     return rows.reshape(queries.shape[:-1])
 
 
+def valid(coords: Array, shape: Ints, implementation: Implementation) -> Array:
+    """Which rows are inside the grid, and the first in their cell."""
+    options: dict[str, Any] = dict(shape=_grid_in_3d(shape), implementation=implementation)
+    return _cells.validity(dict(coords=_in_3d(coords, shape)), **options)["valid"]
+
+
 def distinct(coords: Array, shape: Ints, capacity: int, implementation: Implementation) -> Arrays:
     """The cells of `coords` in ascending order: `out_coords`, `valid` and `dropped`."""
     grid = _grid_in_3d(shape)

@@ -181,7 +181,7 @@ def dense_and_back():
         lambda rng: dict(features=rng.normal(size=(ROWS, 2)), coords=draw_coords(rng)),
         call,
         oracle,
-        ["segment_extremum", "spread", "spread_distinct", "gather", "segment_sum"],
+        ["segment_extremum", "spread", "sparse_validity", "gather", "segment_sum"],
         wrt=["features"],
         loses="_dense: ",
         empty=[no_rows],

@@ -8,9 +8,6 @@ import numpy as np
 import pytest
 
 from jax_ext import sparse
-from jax_ext._core.kernel import Kernel
-from jax_ext.sparse import _cells, _geometry
-from jax_ext.sparse._route import BACK, route_shapes
 from tests.sparse import oracles
 from tests.sparse.checks import STRATEGIES, check_conv, use_strategy
 from tests.sparse.oracles import Layer
@@ -24,6 +21,7 @@ WIDE = Layer("submanifold", (4, 7, 9), (3, 5, 5), dilation=(1, 1, 2))
 DOWN = Layer("conv", (5, 9, 11), (3, 3, 3), (2, 2, 2), (1, 1, 1), capacity=201)
 OVERFLOW = Layer("conv", (5, 9, 11), (2, 3, 4), (1, 3, 2), (0, 2, 1), (2, 1, 1), capacity=77)
 UP = Layer("transposed", (3, 4, 5), (2, 2, 3), (2, 2, 2), (0, 0, 1), capacity=333)
+ROW = Layer("submanifold", (30, 40, 50), (1, 1, 3))
 THIN = Layer("submanifold", (4, 7, 9), (1, 1, 3))  # too few taps to split
 VAST = Layer("conv", (HUGE,) * 3, (1, 3, 2), (1, 2, 1), (0, 1, 0), capacity=150)
 
@@ -94,6 +92,13 @@ def test_split_taps_and_narrower_tiles(layer, inputs, outputs, dtype, monkeypatc
         (THIN, 900, 81, 113, "float16"),
         (THIN, 9000, 136, 221, "bfloat16"),  # so many rows take the wide tiles
         (THIN, 9000, 192, 250, "float16"),
+        (THIN, 9000, 232, 248, "bfloat16"),
+        (ROW, 36_000, 40, 48, "bfloat16"),  # and so many take whole rows in a step
+        (ROW, 36_000, 64, 56, "float16"),
+        (ROW, 36_000, 72, 65, "float16"),
+        (ROW, 36_000, 35, 96, "bfloat16"),
+        (ROW, 36_000, 100, 104, "bfloat16"),
+        (ROW, 36_000, 128, 120, "float16"),
     ],
 )
 def test_every_tile_of_wgmma(layer, rows, inputs, outputs, dtype, monkeypatch):
@@ -112,22 +117,31 @@ def test_layers_of_very_few_channels(layer, inputs, outputs, dtype):
     check_conv(layer, coords, inputs, outputs, dtype)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "inputs", "outputs", "dtype"),
+    [((1, 5, 7), 3, 20, "float32"), ((1, 1, 3), 8, 50, "float16"), ((1, 3, 3), 5, 131, "bfloat16")],
+)
+def test_first_layers_take_four_taps_in_a_step(kernel, inputs, outputs, dtype):
+    coords = oracles.random_coords(np.random.default_rng(1), 36_000, ROW.shape)
+    coords[-300:] = -1
+    check_conv(Layer("submanifold", ROW.shape, kernel), coords, inputs, outputs, dtype)
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES[1:])
 def test_more_runs_of_places_than_multiprocessors(strategy, monkeypatch):
     use_strategy(monkeypatch, strategy)
-    layer = Layer("submanifold", (30, 40, 50), (1, 1, 3))
-    coords = oracles.random_coords(np.random.default_rng(1), 36_000, layer.shape)
+    coords = oracles.random_coords(np.random.default_rng(1), 36_000, ROW.shape)
     coords[-3000:] = -1  # whole runs with no tap
-    check_conv(layer, coords, 72, 136, "float16")
+    check_conv(ROW, coords, 72, 136, "float16")
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("layer", [THIN, SUBMANIFOLD], ids=["whole", "split"])
-def test_padding_is_zero_under_a_nan_weight(layer, strategy, monkeypatch):
+@pytest.mark.parametrize(("layer", "rows"), [(THIN, 371), (SUBMANIFOLD, 371), (ROW, 36_000)])
+def test_padding_is_zero_under_a_nan_weight(layer, rows, strategy, monkeypatch):
     use_strategy(monkeypatch, strategy)
-    coords = oracles.random_coords(np.random.default_rng(1), 371, layer.shape)
+    coords = oracles.random_coords(np.random.default_rng(1), rows, layer.shape)
     conv = jax.jit(lambda c, *x: sparse.conv(*x, layer.ours(c, "cuda"), implementation="cuda"))
-    out = conv(coords, np.ones((371, 72), "f2"), np.full((*layer.kernel, 72, 48), np.nan, "f2"))
+    out = conv(coords, np.ones((rows, 72), "f2"), np.full((*layer.kernel, 72, 48), np.nan, "f2"))
     wanted = np.where(layer.oracle(coords).valid[:, None], np.nan, np.zeros(48))
     np.testing.assert_array_equal(out, wanted)
 
@@ -207,27 +221,14 @@ def test_of_thousands_of_rows_in_one_cell_the_first_counts():
     check_stacked_maps(SUBMANIFOLD, coords)
 
 
-def test_one_call_for_both_routes_as_exported_programs_make():
-    coords = oracles.random_coords(np.random.default_rng(8), 171, DOWN.shape)
-    apart = DOWN.ours(coords, "cuda")
-    link = _cells.link
-    both = Kernel(
-        link.name,
-        lambda **keywords: link.shapes(**keywords) | route_shapes(len(coords), 27, BACK),
-        link.reference,
-    )
-    geometry = _geometry.strided("", DOWN.shape, DOWN.kernel, DOWN.stride, DOWN.padding, 1)
-    operands = dict(coords=jnp.asarray(coords), out_coords=apart.coords)
-    together = both(operands, implementation="cuda", **geometry._asdict())
-    for name, expected in apart._operands().items():
-        np.testing.assert_array_equal(together[name], expected)
-
-
-@pytest.mark.parametrize(("layer", "channels"), [(WIDE, 3), (OVERFLOW, 8)])
-def test_pools(layer, channels):
+@pytest.mark.parametrize(
+    ("layer", "rows", "channels"),
+    [(WIDE, 99, 3), (OVERFLOW, 99, 8), (DOWN, 99, 21), (ROW, 9000, 21)],
+)
+def test_pools(layer, rows, channels):
     rng = np.random.default_rng(4)
-    coords = oracles.random_coords(rng, 99, layer.shape)
-    features, expected = rng.normal(size=(99, channels)).astype(np.float32), layer.oracle(coords)
+    coords = oracles.random_coords(rng, rows, layer.shape)
+    features, expected = rng.normal(size=(rows, channels)).astype(np.float32), layer.oracle(coords)
     for pool, reduce in [(sparse.max_pool, np.max), (sparse.avg_pool, np.mean)]:
 
         def run(coords, features, pool=pool):
