@@ -199,7 +199,7 @@ KNOWN = [
     _known("render", 2**20, "marched", grad=True, height=1080, width=16),
     _known("accumulate", 2**22, "dense", length=8, width=5),
     _known("accumulate", 2**13, "geometric", grad=True, width=48),
-    _known("cumsum", 10**7, "dense", "bfloat16", length=4),
+    *(_known("cumsum", 10**7, "dense", "bfloat16", length=length) for length in (4, 8, 16)),
 ]
 
 

@@ -63,7 +63,41 @@ __global__ void __launch_bounds__(kThreads)
       });
 }
 
-// No scan is needed here, so `lanes` neighbouring threads share a sample and read its row together.
+// The same for exactly C channels. A thread's rows are adjacent, so it loads them as vectors.
+template <typename T, int C>
+__global__ void __launch_bounds__(kThreads)
+    accumulate_narrow(const __grid_constant__ Layout layout, Inputs<T> in, T* totals) {
+  using Row = Sum<Acc<T>, C>;
+  Tile tile(layout, false);
+  const Items<T> weights = tile.load(in.weights);
+  const auto values = tile.load<C>(in.values);
+  if (!tile.find_rays()) return;
+  reduce<Pass<0>>(
+      tile,
+      [&](int i) {
+        Row row;
+#pragma unroll
+        for (int c = 0; c < C; ++c) row.v[c] = weights[i] * values[i * C + c];
+        return row;
+      },
+      [&](int64_t ray, const Row& total) {
+#pragma unroll
+        for (int c = 0; c < C; ++c) totals[ray * C + c] = static_cast<T>(total.v[c]);
+      });
+}
+
+// Null if there is none.
+template <typename T, int C = 7>
+auto narrow_kernel(int channels) -> decltype(&accumulate_kernel<T>) {
+  if constexpr (C == 0 || sizeof(T) == 8) {
+    return nullptr;
+  } else {
+    return channels == C ? accumulate_narrow<T, C> : narrow_kernel<T, C - 1>(channels);
+  }
+}
+
+// No scan is needed here, so the blocks that share a tile take turns at its samples, and `lanes`
+// neighbouring threads share a sample and read its row together.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     accumulate_backward_kernel(const __grid_constant__ Layout layout, Inputs<T> in, int lanes,
@@ -79,9 +113,10 @@ __global__ void __launch_bounds__(kThreads)
   }
   __syncthreads();
 
-  const int lane = threadIdx.x % lanes;
+  const int lane = threadIdx.x % lanes, turn = kThreads / lanes;
 #pragma unroll 4
-  for (int base = tile.low; base < tile.high; base += kThreads / lanes) {
+  for (int base = tile.low + tile.channel_group * turn; base < tile.high;
+       base += layout.channel_groups * turn) {
     const int place = base + threadIdx.x / lanes;
     const int64_t sample = tile.window + place;
     V dot = 0;
@@ -108,21 +143,24 @@ void accumulate(Call& call) {
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     const Inputs<T> in(call);
+    const auto narrow = in.values ? narrow_kernel<T>(in.channels) : nullptr;
     const Layout layout =
-        plan_tiles(call, weights, {totals}, ceil_div(in.channels, kGroupChannels));
-    launch_tiles(accumulate_kernel<T>, layout, call.stream, in, totals.as<T>());
+        plan_tiles(call, weights, {totals}, narrow ? 1 : ceil_div(in.channels, kGroupChannels));
+    launch_tiles(narrow ? narrow : accumulate_kernel<T>, layout, call.stream, in, totals.as<T>());
   });
 }
 
 void accumulate_backward(Call& call) {
   if (call.text("strategy") == "rows") return accumulate_wide_backward(call);
   const Tensor weights = call.input("weights");
-  const Layout layout = reuse_tiles(call, weights, false);
+  Layout layout = reuse_tiles(call, weights, false);
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     const Inputs<T> in(call);
     int lanes = 1;
     while (lanes < kWarpSize && lanes * 2 <= in.channels) lanes *= 2;
+    const int64_t filling = 8 * multiprocessors() / ceil_div(layout.size, kStride);
+    layout.channel_groups = std::clamp<int64_t>(filling, 1, kItems * lanes);
     launch_tiles(accumulate_backward_kernel<T>, layout, call.stream, in, lanes,
                  call.input("d_totals").as<T>(), call.output("d_weights").as<T>(),
                  call.output("d_values").as<T>());

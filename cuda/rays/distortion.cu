@@ -31,6 +31,7 @@ template <typename T, int Lead>
 __global__ void __launch_bounds__(kThreads, occupancy<T>(4))
     distortion_kernel(const __grid_constant__ Layout layout, Inputs<T> in, T* loss) {
   using V = Acc<T>;
+  assume_packed<Lead>(layout);
   Tile tile(layout, false);
   Samples<T> s(tile, in);
   const Lookahead<Lead> ahead(tile);
@@ -51,6 +52,7 @@ __global__ void __launch_bounds__(kThreads, occupancy<T>(WithGeometry ? 2 : 4))
     distortion_backward_kernel(const __grid_constant__ Layout layout, Inputs<T> in, const T* d_loss,
                                T* d_weights, T* d_deltas, T* d_ts) {
   using V = Acc<T>;
+  assume_packed<Lead>(layout);
   Tile tile(layout, true);
   Samples<T> s(tile, in);
   const Lookahead<-Lead> ahead(tile);

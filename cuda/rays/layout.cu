@@ -37,7 +37,7 @@ void take_lookback(Call& call, Layout& layout) {
   const int64_t slots = layout.batch * layout.channel_groups * layout.lookback_slots();
   const int64_t bytes = slots * kPostedValues * layout.value_bytes;
   layout.lookback = call.workspace.take<char>(bytes);
-  layout.fills[0] = {layout.lookback, bytes, ~0u};
+  layout.add_fill({layout.lookback, bytes, ~0u});
 }
 
 }  // namespace
@@ -48,8 +48,7 @@ Layout plan_tiles(Call& call, const Tensor& per_sample, std::initializer_list<Te
   if (layout.rays_per_tile) return layout;
   layout.writes_plan = true;
   take_lookback(call, layout);
-  Fill* next = layout.fills + 1;
-  for (const Tensor& result : per_ray) *next++ = {result.data, result.bytes(), 0};
+  for (const Tensor& result : per_ray) layout.add_fill({result.data, result.bytes(), 0});
   return layout;
 }
 
@@ -60,9 +59,7 @@ Layout reuse_tiles(Call& call, const Tensor& per_sample, bool scans) {
 }
 
 int64_t preparing_threads(const Layout& layout) {
-  int64_t threads = layout.writes_plan ? layout.batch * layout.rays : 0;
-  for (const Fill& fill : layout.fills) threads = std::max(threads, ceil_div(fill.bytes, 16));
-  return threads;
+  return std::max(layout.writes_plan ? layout.batch * layout.rays : 0, layout.filling_threads);
 }
 
 void launch_prepare(const Layout& layout, cudaStream_t stream) {

@@ -73,6 +73,14 @@ struct Layout {
   // For prepare.cuh.
   bool writes_plan, prepares_itself;
   Fill fills[5];
+  int fill_count;
+  int64_t filling_threads;
+
+  void add_fill(const Fill& fill) {
+    if (!fill.bytes) return;
+    fills[fill_count++] = fill;
+    filling_threads = std::max(filling_threads, ceil_div(fill.bytes, kVectorBytes) + 1);
+  }
 
   __host__ __device__ int lookback_slots() const { return tiles + ceil_div(tiles, kGroup); }
 

@@ -55,6 +55,15 @@ class Lookahead {
   bool active_;
 };
 
+// A kernel with a lead calls this first, so that the compiler drops the code for other layouts.
+template <int Lead>
+__device__ void assume_packed(const Layout& layout) {
+  if constexpr (Lead != 0) {
+    __builtin_assume(layout.rays_per_tile == 0), __builtin_assume(layout.channel_groups == 1);
+    __builtin_assume(layout.starts != nullptr), __builtin_assume(layout.lookback != nullptr);
+  }
+}
+
 // Calls `fn(std::integral_constant<int, Lead>{})`, or the same with 0 where there is nothing to
 // gain. Dense rays have no chain of reads, and other dtypes are left out to spare compiling.
 template <typename T, int Lead, typename Fn>

@@ -8,7 +8,8 @@
 
 namespace jax_ext::rays {
 
-constexpr int kBrick = 8;  // cells along each side of a brick
+constexpr int kBrick = 8;                 // cells along each side of a brick
+constexpr int kFewSteps = 6 * kWarpSize;  // of a ray, which cost less to test than its bricks
 
 // A batch of grids. A brick's byte says whether any of its cells is occupied.
 struct Grids {
@@ -149,9 +150,13 @@ struct Ray {
     for (int base = 0; base < steps; base += kWarpSize * kWarpSize) {
       const int own = base + lane_id() * kWarpSize;
       P a[3], b[3];
-      locate(own, a);
-      locate(min(own + kWarpSize, steps) - 1, b);
-      unsigned runs = __ballot_sync(kFullMask, own < steps && grid.may_be_occupied(a, b));
+      bool is_kept = own < steps;
+      if (steps > kFewSteps) {
+        locate(own, a);
+        locate(min(own + kWarpSize, steps) - 1, b);
+        is_kept = is_kept && grid.may_be_occupied(a, b);
+      }
+      unsigned runs = __ballot_sync(kFullMask, is_kept);
       for (; runs; runs &= runs - 1) {
         const int first = base + (__ffs(runs) - 1) * kWarpSize;
         locate(first + lane_id(), a);

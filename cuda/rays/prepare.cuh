@@ -8,16 +8,20 @@
 
 namespace jax_ext::rays {
 
+// Thread n fills the n-th aligned vector that the buffer touches. A buffer in half precision may
+// start or end in the middle of a word.
 __device__ inline void apply(const Fill& fill) {
-  // A buffer in half precision may start or end in the middle of a word.
-  auto* halves = static_cast<uint16_t*>(fill.data);
-  const int head = !is_aligned<uint32_t>(halves);
-  const int64_t words = (fill.bytes - 2 * head) / 4, threads = int64_t{gridDim.x} * kThreads;
-  auto* data = reinterpret_cast<uint32_t*>(halves + head);
+  auto* data = static_cast<char*>(fill.data);
+  const int64_t first = global_thread() * kVectorBytes -
+                        reinterpret_cast<uintptr_t>(data) % kVectorBytes,
+                end = first + kVectorBytes;
+  if (first >= 0 && end <= fill.bytes) {
+    *reinterpret_cast<uint4*>(data + first) = {fill.word, fill.word, fill.word, fill.word};
+    return;
+  }
 #pragma unroll 1
-  for (int64_t i = global_thread(); i < words; i += threads) data[i] = fill.word;
-  if (global_thread() == 0 && fill.bytes) {
-    halves[0] = halves[fill.bytes / 2 - 1] = static_cast<uint16_t>(fill.word);
+  for (int64_t i = max(first, int64_t{0}); i < min(end, fill.bytes); i += 2) {
+    *reinterpret_cast<uint16_t*>(data + i) = fill.word;
   }
 }
 
@@ -58,8 +62,10 @@ __device__ inline void prepare(const Layout& layout) {
     first = slot ? from(run.start) : 0;
     end = from(slot + 1 < layout.rays ? layout.run(element, slot + 1).start : layout.samples);
   }
+  if (global_thread() < layout.filling_threads) {
 #pragma unroll 1
-  for (const Fill& fill : layout.fills) apply(fill);
+    for (int i = 0; i < layout.fill_count; ++i) apply(layout.fills[i]);
+  }
   if (first < end) write_boundary(layout, element, first++, slot, run);
   // A long ray spans many boundaries, so the whole warp writes the rest of them.
   for (unsigned lanes = __ballot_sync(kFullMask, first < end); lanes; lanes &= lanes - 1) {

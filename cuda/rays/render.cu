@@ -129,6 +129,7 @@ __global__ void __launch_bounds__(kThreads, occupancy<T>(Full ? 1 : 2))
     render_backward_kernel(const __grid_constant__ Layout layout, Inputs<T> in, Results<const T> d,
                            Gradients<T> out) {
   using V = Acc<T>;
+  assume_packed<Lead>(layout);
   Tile tile(layout, true);
   const Samples<T> s(tile, in);
   const Lookahead<-Lead> ahead(tile);

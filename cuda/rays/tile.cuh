@@ -81,6 +81,7 @@ class Tile {
     __shared__ unsigned ends[kThreads];  // a thread's heads, then its tails from bit 16
     __shared__ int entering[kWarps];     // the ray that runs into each warp, or -1
     __shared__ int rays[kWindow];        // set only at heads and tails
+    if (layout.rays_per_tile) return find_dense_rays(rays + threadIdx.x * kItems, on_ray);
     ends[threadIdx.x] = 0;
     if (threadIdx.x < kWarps) entering[threadIdx.x] = -1;
     __syncthreads();
@@ -97,15 +98,16 @@ class Tile {
         atomicExch(entering + w, run.ray);
       }
     };
-    // Normally the tile's rays are divided among the threads. If there are very many, most are
-    // empty, as in a frame of mostly sky. Each thread then searches for the rays that start among
-    // its own samples.
-    if (__builtin_expect(slots_ <= kMostWalked, 1)) {
+    // Normally the tile's rays are divided among the threads. If there are many, most are empty, as
+    // in a frame of mostly sky, and their counts are skimmed first. If there are very many, each
+    // thread searches for the rays that start among its own samples.
+    if (__builtin_expect(slots_ <= (layout.order ? 2 * kWindow : 4 * kThreads), 1)) {
 #pragma unroll 1
       for (unsigned slot = threadIdx.x; slot < slots_; slot += kThreads) mark(slot);
+    } else if (slots_ <= kMostSkimmed && !layout.order) {
+      skim_slots(mark);
     } else {
-#pragma unroll 1
-      for (int slot = -1; (slot = next_own_slot(slot)) < slots_;) mark(slot);
+      search_own_slots(mark);
     }
     __syncthreads();
     if (threadIdx.x / kWarpSize >= warps()) return false;
@@ -226,7 +228,7 @@ class Tile {
 
  private:
   static constexpr unsigned kPerWarp = kWarpSize * kItems;
-  static constexpr unsigned kMostWalked = 2 * kWindow;  // rays of a tile
+  static constexpr unsigned kMostSkimmed = 16 * kWindow;  // rays of a tile
 
   // The thread's samples that lie before `end` in the window.
   __device__ static Mask below(int end) {
@@ -248,31 +250,75 @@ class Tile {
   }
 
   __device__ Run run_in_window(int slot) const {
-    const Run run = layout.rays_per_tile
-                        ? Run{slot, slot * layout.samples, (slot + 1) * layout.samples}
-                        : layout.run(element, slot);
+    const Run run = layout.run(element, slot);
     const auto place = [&](int at) { return low + min(max(at - position_, 0), high - low); };
     return {run.ray, place(run.start), place(run.end)};
   }
 
-  // The first of the tile's rays after `slot` that starts at `place` or later, or else `slots_`.
-  __device__ int first_from(int slot, int place) const {
-    int begin = slot + 1;
+  // Short dense rays lie at known places, so the threads need not tell each other of them.
+  template <typename OnRay>
+  __device__ bool find_dense_rays(int* own_rays, OnRay on_ray) {
+    if (threadIdx.x / kWarpSize >= warps()) return false;
+    const int own = int(threadIdx.x) * kItems - low;
+    unsigned ray = entering_ray_ = min(unsigned(max(own, 0)) / layout.samples, slots_ - 1);
 #pragma unroll 1
-    for (int end = slots_; begin < end;) {
-      const int middle = begin + (end - begin) / 2;
-      run_in_window(first_slot_ + middle).start < place ? begin = middle + 1 : end = middle;
+    for (int head = ray * layout.samples - own; inside_ && head < kItems && ray < slots_;
+         head += layout.samples, ++ray) {
+      const int tail = head + layout.samples - 1;
+      if (head >= 0) heads |= 1u << head, own_rays[head] = ray, on_ray(first_ray + ray);
+      if (tail < kItems) tails |= 1u << tail, own_rays[tail] = ray;
     }
-    return begin;
+    rays_ = own_rays, owned = inside_, starts_ = heads;
+    return true;
   }
 
-  // The next ray after `slot` that starts at one of this thread's samples, or else `slots_`. Of
-  // rays with the same start, only the last can hold samples.
-  __device__ int next_own_slot(int slot) const {
-    const int own = threadIdx.x * kItems, next = slot < 0 ? first_from(slot, own) : slot + 1;
-    if (next >= slots_) return slots_;
-    const int start = run_in_window(first_slot_ + next).start;
-    return start < min(own + kItems, high) ? first_from(next, start + 1) - 1 : slots_;
+  // Calls `mark(slot)` for this thread's share of the rays that are not empty.
+  template <typename Mark>
+  __device__ void skim_slots(Mark mark) const {
+    constexpr int kTogether = 8;
+    const int* counts = layout.counts + int64_t{element} * layout.rays + first_slot_;
+#pragma unroll 1
+    for (unsigned first = threadIdx.x; first < slots_; first += kTogether * kThreads) {
+      Mask held = 0;
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        const unsigned slot = first + i * kThreads;
+        held |= ((slot < slots_) & (counts[min(slot, slots_ - 1)] > 0)) << i;
+      }
+#pragma unroll 1
+      for (; held; held &= held - 1) mark(first + (__ffs(held) - 1) * kThreads);
+    }
+  }
+
+  // Calls `mark(slot)` for the rays that start at this thread's samples. Of rays with the same
+  // start, only the last can hold samples. The binary searches advance together, so that their
+  // loads overlap.
+  template <typename Mark>
+  __device__ void search_own_slots(Mark mark) const {
+    constexpr int kTogether = 4;
+    const int* starts = layout.starts + int64_t{element} * layout.rays;
+#pragma unroll 1
+    for (int place = threadIdx.x * kItems; place < min(high, int(threadIdx.x + 1) * kItems);) {
+      unsigned slots[kTogether] = {};
+#pragma unroll 1
+      for (unsigned step = 1u << (31 - __clz(slots_)); step; step /= 2) {
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          const unsigned slot = min(slots[i] + step, slots_ - 1);
+          unsigned ray = first_slot_ + slot;
+          if (layout.order)
+            ray =
+                min(unsigned(layout.order[int64_t{element} * layout.rays + ray]), layout.rays - 1u);
+          if (starts[ray] <= position_ - low + place + i) slots[i] = slot;
+        }
+      }
+#pragma unroll 1
+      for (int i = 0; i < kTogether; ++i, ++place) {
+        if (run_in_window(first_slot_ + slots[0]).start == place) mark(slots[0]);
+#pragma unroll
+        for (int k = 1; k < kTogether; ++k) slots[k - 1] = slots[k];
+      }
+    }
   }
 
   int first_slot_ = 0, position_ = 0, entering_ray_, readable_;

@@ -4,6 +4,7 @@
 #include "rays/wide.h"
 
 #include "common/pieces.cuh"
+#include "common/ptx.cuh"
 #include "common/runs.cuh"
 #include "rays/tile.cuh"
 
@@ -174,6 +175,55 @@ __global__ void __launch_bounds__(kThreads, occupancy<T>(3))
   }
 }
 
+// For rows that are not whole vectors. A block's rows are adjacent, so together they move through
+// shared memory as vectors. Their gradients take their place there.
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    pull_back_staged(int width, Gradients<T> g, const int* owners, Divisor by_samples,
+                     unsigned size, int lane_bits) {
+  using A = Acc<T>;
+  constexpr int V = kVectorBytes / sizeof(T);
+  T* staged = dynamic_shared<T>();
+  const int lanes = 1 << lane_bits, lane = threadIdx.x & (lanes - 1),
+            group = threadIdx.x >> lane_bits;
+  const unsigned first = blockIdx.x * (kThreads >> lane_bits),
+                 sample = min(first + group, size - 1);
+  const int count = min(unsigned(kThreads >> lane_bits), size - first) * width,
+            whole = count / V * V;
+  const int64_t offset = int64_t{first} * width;
+  if (g.d_weights) {
+    for (int i = threadIdx.x * V; i < whole; i += kThreads * V)
+      ptx::copy16(staged + i, g.values + offset + i);
+    if (whole + threadIdx.x < count)
+      staged[whole + threadIdx.x] = g.values[offset + whole + threadIdx.x];
+  }
+  ptx::commit_copies();
+  const int ray = owners ? owners[sample] : by_samples.divide(sample);
+  const A weight = static_cast<A>(g.weights[sample]);
+  const T* cotangents = g.d_totals + int64_t{max(ray, 0)} * width;
+  prefetch_to_l1(cotangents + min(lane * 2 * V, width - 1));
+  ptx::await_copies<0>();
+  __syncthreads();
+
+  A dot = 0;
+  T* row = staged + group * width;
+#pragma unroll 8
+  for (int c = lane; c < width; c += lanes) {
+    const A cotangent = static_cast<A>(__ldg(cotangents + c));
+    if (cotangent != 0) dot += cotangent * static_cast<A>(row[c]);
+    row[c] = static_cast<T>(ray < 0 ? A(0) : cotangent * weight);
+  }
+  for (int step = lanes / 2; step; step /= 2) dot += __shfl_xor_sync(kFullMask, dot, step);
+  if (g.d_weights && lane == 0 && first + group < size)
+    g.d_weights[sample] = static_cast<T>(ray < 0 ? A(0) : dot);
+  if (!g.d_values) return;
+  __syncthreads();
+  for (int i = threadIdx.x * V; i < whole; i += kThreads * V)
+    store_vec(g.d_values + offset + i, load_vec<V>(staged + i));
+  if (whole + threadIdx.x < count)
+    g.d_values[offset + whole + threadIdx.x] = staged[whole + threadIdx.x];
+}
+
 // As many lanes as leave at least three quarters of them busy, and a whole sector to each load.
 int lane_bits_for(int pieces, int piece_bytes) {
   int bits = 5;
@@ -210,6 +260,18 @@ void accumulate_wide_backward(Call& call) {
     using T = typename decltype(tag)::type;
     const Gradients<T> g{weights.as<T>(), values.as<T>(), d_totals.as<T>(),
                          call.output("d_weights").as<T>(), d_values.as<T>()};
+    constexpr int kStagedBytes = 24 * 1024, kFewestRows = kThreads / kWarpSize;
+    const int64_t row_bytes = values.dim(-1) * sizeof(T);
+    if (row_bytes % kVectorBytes && row_bytes <= kStagedBytes / kFewestRows &&
+        aligned({values, d_values})) {
+      int bits = 0;
+      while ((kThreads >> bits) * row_bytes > kStagedBytes) ++bits;
+      const int rows = kThreads >> bits;
+      return launch(pull_back_staged<T>,
+                    {blocks_for(weights.size(), rows), kThreads, size_t(rows * row_bytes)},
+                    call.stream, values.dim(-1), g, owners, Divisor(weights.dim(-1)),
+                    weights.size(), bits);
+    }
     dispatch_pieces<kWidest<T>>(values.dim(-1), {values, d_totals, d_values}, [&](auto pieces) {
       constexpr bool kStrided = std::is_same_v<decltype(pieces), StridedPieces>;
       const int bits = lane_bits_for(pieces.count, kStrided ? sizeof(T) : kVectorBytes);

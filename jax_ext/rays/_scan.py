@@ -29,8 +29,13 @@ def _products(rays: Dense, x: Array, exclusive: bool, reverse: bool) -> Arrays:
     return {"y": rays.mask(rays.previous(y, 1, reverse) if exclusive else y)}
 
 
+def _needs_scan(x: Any, starts: Any = None, **_: Any) -> bool:
+    """On a very short dense ray, XLA adds up each sum by itself in less time than a scan takes."""
+    return starts is not None or x.shape[0] > 8
+
+
 _OPS = {
-    "cumsum": RayOp("cumsum", _shapes, _sums, ["x"]),
+    "cumsum": RayOp("cumsum", _shapes, _sums, ["x"], worthwhile=_needs_scan),
     "cumprod": RayOp("cumprod", _shapes, _products, ["x"]),
 }
 

@@ -28,7 +28,7 @@ class RayOp:
 
     `shapes` and `reference` are as for `Kernel`, but get a first argument in place of the packing:
     the shape of a per-ray scalar, and a `Dense` or `Packed`. `wrt[0]` has the shape `[N]`.
-    `strategy` serves both directions.
+    The `rules`, such as `strategy`, serve both directions.
     """
 
     def __init__(
@@ -38,15 +38,13 @@ class RayOp:
         reference: Callable[..., Arrays],
         wrt: Sequence[str],
         optional: Collection[str] = (),
-        strategy: Callable[..., str] | None = None,
+        **rules: Any,
     ):
         self._shapes, self._reference, self._lead = shapes, reference, wrt[0]
-        forward = Kernel(
-            name, self._with_plan, self._run_reference, optional=optional, strategy=strategy
-        )
+        forward = Kernel(name, self._with_plan, self._run_reference, optional=optional, **rules)
         backward = lambda **keywords: self._run.autodiff(reverse_mode=True, **keywords)
         self._run: Differentiable = Differentiable(
-            forward, wrt, saved=["plan"], reference=backward, strategy=strategy
+            forward, wrt, saved=["plan"], reference=backward, **rules
         )
 
     def __call__(

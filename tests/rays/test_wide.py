@@ -42,7 +42,10 @@ def expected(weights, values, starts, counts, d_totals):
 @pytest.mark.hostile
 @pytest.mark.parametrize(
     ("channels", "dtype"),
-    [(8, "float32"), (9, "float64"), (40, "bfloat16"), (81, "float16"), (260, "float32")],
+    [
+        *zip(range(1, 9), ["float32", "float16", "bfloat16"] * 3, strict=False),
+        *[(9, "float64"), (40, "bfloat16"), (81, "float16"), (260, "float32")],
+    ],
 )
 def test_long_short_and_empty_rays_in_any_order(channels, dtype):
     rng = np.random.default_rng(0)
@@ -63,6 +66,8 @@ def test_long_short_and_empty_rays_in_any_order(channels, dtype):
     ("shape", "dtype"),
     [
         ((301, 1, 12), "float32"),
+        ((1001, 3, 5), "float32"),
+        ((3, 67, 771), "float32"),
         ((37, 13, 33), "bfloat16"),
         ((5, 701, 24), "float16"),
         ((3, 67, 515), "float32"),
