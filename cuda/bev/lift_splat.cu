@@ -51,7 +51,7 @@ void splat_runs(Call& call, const Frustum& frustum) {
 // a strip's context rows in registers, sums while the cell stays the same, and adds atomically
 // where it changes. No sort is needed.
 constexpr int kStripRows = 16;
-constexpr int kStripDepths = 8;  // that one block covers
+constexpr int kStripDepths = 16;  // that one block covers
 constexpr int kStripPoints = kStripDepths * kStripRows;
 constexpr int kStripStride = kStripPoints + 4;  // in shared memory, to spread the banks
 constexpr int kStripThreads = 128;
@@ -112,15 +112,34 @@ __global__ void __launch_bounds__(kStripThreads, sizeof(T) < 8 ? 4 : 1)
   // For staging, adjacent threads take adjacent strips.
   const int slot = threadIdx.x % layout.groups;
   const Strip staged(frustum, first_strip + slot);
-#pragma unroll 8
-  for (int i = threadIdx.x / layout.groups; i < kStripPoints; i += layout.lanes) {
-    const int step = first_depth + i / kStripRows, row = i % kStripRows;
-    const bool inside = step < frustum.depths && row < staged.rows;
-    const int point = inside ? staged.place(frustum, staged.image * frustum.depths + step, row) : 0;
-    const int id = __ldg(ids.values + point);
-    weights[slot * kStripStride + i] = static_cast<A>(__ldg(depth + point));
-    cells[slot * kStripStride + i] =
-        inside && static_cast<unsigned>(id) < ids.segments ? id : kNoKey;
+  constexpr int kTogether = 13;  // points that a thread has in flight
+#pragma unroll 1
+  for (int first = threadIdx.x / layout.groups; first < kStripPoints;
+       first += kTogether * layout.lanes) {
+    int found[kTogether];
+    T depths[kTogether];
+    unsigned inside = 0;
+#pragma unroll
+    for (int k = 0; k < kTogether; ++k) {
+      const unsigned i = first + k * layout.lanes;
+      const int step = first_depth + i / kStripRows, row = i % kStripRows;
+      inside |= (i < kStripPoints && step < frustum.depths && row < staged.rows) << k;
+      const int point =
+          inside >> k & 1 ? staged.place(frustum, staged.image * frustum.depths + step, row) : 0;
+      found[k] = __ldg(ids.values + point), depths[k] = __ldg(depth + point);
+    }
+#pragma unroll
+    for (int k = 0; k < kTogether; ++k) {
+      if (!(inside >> k & 1) || static_cast<unsigned>(found[k]) >= ids.segments) found[k] = kNoKey;
+    }
+#pragma unroll
+    for (int k = 0; k < kTogether; ++k) {
+      // Past the end, a thread writes its first point again, so that no load waits for a branch.
+      const bool exists = first + k * layout.lanes < kStripPoints;
+      const int i = slot * kStripStride + first + (exists ? k * layout.lanes : 0);
+      weights[i] = static_cast<A>(exists ? depths[k] : depths[0]);
+      cells[i] = exists ? found[k] : found[0];
+    }
   }
   __syncthreads();
   if (!at.active || strip.rows == 0) return;

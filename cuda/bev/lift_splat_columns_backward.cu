@@ -2,6 +2,7 @@
 // the context rows of a whole column of the patch, so one read of a cell's gradient serves them
 // all. A warp then covers the patch, and the block's warps take turns at the depths.
 #include "bev/patch.cuh"
+#include "common/ptx.cuh"
 
 namespace jax_ext::bev {
 namespace {
@@ -89,17 +90,34 @@ __global__ void __launch_bounds__(kThreads, kPieces < kMostPieces ? 4 : 3)
       }
       __syncthreads();
 
-      // The gradient of the next step's cell is in flight during this step's sums.
-      int coming_cell = any_kept(cells[warp][column]);
-      auto coming = load_row(d_grid, coming_cell);
+      // The gradients of the next steps' cells are in flight during this step's sums. Each lane
+      // copies its own pieces, into a ring where its `parts` will go.
+      const auto ring = [&](unsigned step, int k) {
+        return &parts[warp][step / kWarps % kPatch][k][lane_id()];
+      };
+      const auto fetch = [&](int step) {
+        const int cell = step < steps ? any_kept(cells[step][column]) : kNoKey;
+        const T* from = d_grid + channel + uint64_t{unsigned(max(cell, 0))} * unsigned(channels);
+#pragma unroll
+        for (int k = 0; k < kPieces; ++k) {
+          ptx::copy_through_l1<V * sizeof(T)>(ring(step, k), from + k * kLanes * V,
+                                              cell != kNoKey && has(k));
+        }
+        ptx::commit_copies();
+      };
+#pragma unroll
+      for (int i = 0; i < kPatch - 1; ++i) fetch(warp + i * kWarps);
 #pragma unroll 2
       for (int step = warp; step < steps; step += kWarps) {
         const Vec<int, kPatch> cell = cells[step][column];
         const Vec<float, kPatch> weight = weights[step][column];
-        int held = coming_cell;
-        auto d_cell = widen(coming);
-        coming_cell = any_kept(cells[min(step + kWarps, kDepths - 1)][column]);
-        coming = load_row(d_grid, coming_cell);
+        fetch(step + (kPatch - 1) * kWarps);
+        ptx::await_copies<kPatch - 1>();
+        int held = any_kept(cell);
+        Vec<Piece, kPieces> d_cell;
+#pragma unroll
+        for (int k = 0; k < kPieces; ++k)
+          d_cell[k] = cast_vec<float>(load_vec<V>(reinterpret_cast<const T*>(ring(step, k))));
 
         float dot[kPatch] = {};
 #pragma unroll
@@ -117,6 +135,7 @@ __global__ void __launch_bounds__(kThreads, kPieces < kMostPieces ? 4 : 3)
         const float total = sum_over_lanes(dot, lane);
         if (lane % 2 == 0) dots[step][column][lane / 2] = total;
       }
+      ptx::await_copies<0>();
       __syncthreads();
 
       if (!g.d_depth || nearest < 0) continue;

@@ -258,7 +258,7 @@ __global__ void __launch_bounds__(Patches<2, Fine::kRun>::kThreads, Fine::kResid
 // L2 cache.
 template <typename Fine>
 int rows_ahead(const Fine& fine) {
-  constexpr int64_t kLeadBytes = 3 << 20;
+  constexpr int64_t kLeadBytes = 2 << 20;
   return kLeadBytes / (int64_t{Fine::kPixelBytes} * fine.count * fine.extent().width);
 }
 

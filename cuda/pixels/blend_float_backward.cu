@@ -12,9 +12,8 @@ namespace {
 
 // Going down, each lane filters one fine column into a few coarse rows. The warp then filters
 // across its lanes, into kColumns coarse columns.
-constexpr int kColumns = kWarpSize / 2 - 2;
-template <typename Real>
-constexpr int kRowsOf = sizeof(Real) < 8 ? 3 : 2;
+constexpr int kColumns = kWarpSize / 2 - 2, kRows = 2;
+using Lanes = Patches<kRows, 1>;
 using Squares = Patches<2, 2>;
 
 // dR, which is the sum of `count` images for each frame.
@@ -49,10 +48,10 @@ __device__ auto filter(int j, Value value, Down down, Across across) {
 }
 
 // The coarser level, and E'.
-template <typename Fine, typename Pixel, typename Real, int kRows = kRowsOf<Real>>
-__global__ void __launch_bounds__(Patches<kRows, 1>::kThreads, sizeof(Real) < 8 ? 3 : 1)
+template <typename Fine, typename Pixel, typename Real>
+__global__ void __launch_bounds__(Lanes::kThreads, sizeof(Real) < 8 ? 4 : 1)
     descend(Fine fine, Cotangent<Pixel> cotangent, Level<Wide<Real>> coarse, Quads<Real> parts,
-            Patches<kRows, 1> lanes, bool wrap) {
+            Lanes lanes, int lead, bool wrap) {
   constexpr int kFineRows = 2 * kRows + 3;
   wait_for_previous_kernel();
   const Place at = lanes.mine();
@@ -66,6 +65,14 @@ __global__ void __launch_bounds__(Patches<kRows, 1>::kThreads, sizeof(Real) < 8 
   const auto sample = [&](int k, int row, const Columns<1>& column) {
     return Fine::sample(fine.load(at.image, k, top + row, column), 0);
   };
+
+  // The first lanes prefetch the rows that a later warp adds to those of the warp above it.
+  const int y = top + lead + lane_id() / 4 * 2, ahead = x - lane_id() + 2 + lane_id() % 4 * 7;
+  if (lane_id() < 4 * kRows && ahead < fine.extent().width) {
+    for (int k = 0; k < cotangent.count; ++k)
+      cotangent.parts.template prefetch<2>(at.image * cotangent.count + k, y, ahead);
+    for (int k = 0; k < fine.count; ++k) fine.prefetch(at.image, k, y, ahead);
+  }
 
   Color<Real> shares[kFineRows] = {};
 #pragma unroll 1
@@ -251,10 +258,9 @@ void pull_back(Call& call, int64_t levels, const Fine& fine, Cotangent<Pixel> co
     coarse = {take_stack<Quad>(call.workspace, images, extent), fine.count,
               take_stack<Real>(call.workspace, images, extent)};
     parts = take_stack<Quad>(call.workspace, images, extent);
-    const Patches<kRowsOf<Real>, 1> lanes(
-        {extent.height, ceil_div(extent.width, kColumns) * kWarpSize});
+    const Lanes lanes({extent.height, ceil_div(extent.width, kColumns) * kWarpSize});
     launch(descend<Fine, Pixel, Real>, lanes.grid(frames), call.stream, fine, cotangent, coarse,
-           parts, lanes, wrap);
+           parts, lanes, rows_ahead(fine) / 2 + 2, wrap);
     pull_back(call, levels - 1, coarse, Cotangent<Quad>{parts, fine.count},
               LevelGradients<Real>{parts});
   }

@@ -16,14 +16,16 @@ namespace jax_ext::pixels {
 namespace {
 
 constexpr int kWindow = 11, kHalo = kWindow - 1;
-constexpr int kThreads = 256, kMostChannels = 4;  // of a block
-constexpr int kResidentBlocks = 2;
+constexpr int kMostThreads = 256, kMostChannels = 4;  // of a block
+constexpr int kFewThreads = 64;                       // of a block for narrow images of one channel
+constexpr int kResidentThreads = 512;
 constexpr int kRows = 4, kRun = 4;
 
 // A block's pixels across, for a group of channels. With their halo they take one thread each, and
-// without it they fit in seven warps.
-__host__ __device__ constexpr int columns_for(int group) {
-  return group < 4 ? (kThreads - kWarpSize) / group : kThreads / group - kHalo;
+// without it those of a large block fit in seven warps.
+__host__ __device__ constexpr int columns_for(int group, int threads) {
+  return group < 4 && threads == kMostThreads ? (threads - kWarpSize) / group
+                                              : threads / group - kHalo;
 }
 
 constexpr float kMeanFloor = 2 * 0.01f * 0.01f, kVarianceFloor = 2 * 0.03f * 0.03f;
@@ -47,25 +49,31 @@ struct Size {
 struct Blur {
   Size from, to;
   int margin, channels;
-  int group, rows;           // a block's channels and pixels down
+  int group, rows;  // a block's channels and pixels down
+  int threads;
   int groups, across, down;  // blocks along each axis
 
-  Blur(Size from, Size to, int channels)
+  Blur(Size from, Size to, int channels, int64_t images)
       : from(from), to(to), margin((to.width - from.width + kHalo) / 2), channels(channels) {
-    // Tall strips repeat fewer rows. The size of the workspace may not depend on the device, so an
-    // image is cut into one wave of blocks for an H100.
-    constexpr int kWave = 132 * kResidentBlocks, kFewestRows = 14, kMostRows = 128;
+    // Tall strips repeat fewer rows. The images are cut into one wave of blocks.
+    constexpr int kFewestRows = 14, kMostRows = 128;
     group = std::min(channels, kMostChannels), groups = ceil_div(channels, group);
-    across = ceil_div(to.width, columns_for(group));
-    const int wanted = std::max<int64_t>(kWave / (int64_t{groups} * across), 1);
+    threads =
+        group == 1 && to.width <= 3 * columns_for(1, kFewThreads) ? kFewThreads : kMostThreads;
+    across = ceil_div(to.width, columns_for(group, threads));
+    const int wave = kPlannedMultiprocessors * kResidentThreads / threads;
+    const int wanted = std::max<int64_t>(wave / (images * groups * across), 1);
     rows = std::clamp(ceil_div(to.height, wanted), kFewestRows, kMostRows);
     down = ceil_div(to.height, rows);
   }
 
   int64_t blocks_per_image() const { return int64_t{groups} * across * down; }
   Grid grid(const Call& call) const {
-    return {blocks_for(call.batch() * blocks_per_image(), 1), kThreads};
+    return {blocks_for(call.batch() * blocks_per_image(), 1), dim3(threads)};
   }
+
+  // Its place in a list of the kernels for groups of 1 to 4 channels, after that for few threads.
+  int kernel() const { return threads == kFewThreads ? 0 : group; }
 };
 
 // The part of the result that a block makes.
@@ -76,7 +84,7 @@ struct Strip {
   __device__ explicit Strip(const Blur& blur) {
     unsigned rest = blockIdx.x;
     first_channel = rest % blur.groups * blur.group, rest /= blur.groups;
-    left = rest % blur.across * columns_for(blur.group), rest /= blur.across;
+    left = rest % blur.across * columns_for(blur.group, blur.threads), rest /= blur.across;
     top = rest % blur.down * blur.rows, image = rest / blur.down;
   }
 
@@ -91,14 +99,15 @@ struct Place {
 };
 
 // The strip's rows of planes. The odd pitch spreads the lanes of `blur_rows` over the banks.
-constexpr int kPitch = kThreads + 17;
-using Staged = float4[kRows][kPitch];
+template <int kThreads>
+using Staged = float4[kRows][kThreads + 17];
 
 // In place. The whole block calls this.
-template <int kGroup>
-__device__ void blur_rows(Staged& staged) {
-  constexpr int kRuns = ceil_div(columns_for(kGroup), 2 * kRun) * 2;
-  static_assert(kRows * kRuns * kGroup <= kThreads && (kRuns * kRun + kHalo) * kGroup <= kPitch);
+template <int kGroup, int kThreads>
+__device__ void blur_rows(Staged<kThreads>& staged) {
+  constexpr int kRuns = ceil_div(columns_for(kGroup, kThreads), 2 * kRun) * 2;
+  static_assert(kRows * kRuns * kGroup <= kThreads &&
+                (kRuns * kRun + kHalo) * kGroup <= std::extent_v<Staged<kThreads>, 1>);
   const int run = threadIdx.x / kRows % kRuns, channel = threadIdx.x / kRows / kRuns;
   float4* own = staged[threadIdx.x % kRows] + run * kRun * kGroup + channel;
   float4 sums[kRun];
@@ -127,14 +136,16 @@ __device__ void blur_rows(Staged& staged) {
 // - `fetch_under(slot, place)`, the same for what lies under the result that the row completes;
 // - `planes(slot)`, which gives the planes to blur, once the first copy has landed;
 // - `write(slot, at, blurred planes)`, if the row completes a result, once the second has.
-template <int kGroup, typename Fetch, typename FetchUnder, typename Planes, typename Write>
+template <int kGroup, int kThreads, typename Fetch, typename FetchUnder, typename Planes,
+          typename Write>
 __device__ void blur_strip(const Blur& blur, const Strip& strip, Fetch fetch,
                            FetchUnder fetch_under, Planes planes, Write write) {
-  __shared__ Staged staged;
+  __shared__ Staged<kThreads> staged;
   const int column = threadIdx.x / kGroup, channel = strip.first_channel + threadIdx.x % kGroup;
   const int x = strip.left + column, top = strip.top - blur.margin;
-  const bool writes = column < columns_for(kGroup) && x < blur.to.width && channel < blur.channels;
-  const bool reads = column < columns_for(kGroup) + kHalo && x >= blur.margin &&
+  const bool writes =
+      column < columns_for(kGroup, kThreads) && x < blur.to.width && channel < blur.channels;
+  const bool reads = column < columns_for(kGroup, kThreads) + kHalo && x >= blur.margin &&
                      x - blur.margin < blur.from.width && channel < blur.channels;
   const int rows = min(blur.rows, blur.to.height - strip.top) + kHalo;
   const int64_t from_pitch = int64_t{blur.from.width} * blur.channels;
@@ -167,7 +178,7 @@ __device__ void blur_strip(const Blur& blur, const Strip& strip, Fetch fetch,
       to -= kRows * to_pitch;
       ptx::commit_copies();
       fetch_rows(first + kRows);
-      blur_rows<kGroup>(staged);
+      blur_rows<kGroup, kThreads>(staged);
       ptx::await_copies<1>();
 #pragma unroll
       for (int i = 0; i < kRows; ++i, to += to_pitch) {
@@ -189,20 +200,19 @@ __device__ void fetch_pair(float2& pair, const float* a, const float* b, Place p
   ptx::copy4(&pair.x, a + place.at, place.exists), ptx::copy4(&pair.y, b + place.at, place.exists);
 }
 
-using Sum = cub::BlockReduce<float, kThreads>;
-
 // `slopes` are the derivatives of each window's score by its four blurred planes. It may be null.
-template <int kGroup>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+template <int kGroup, int kThreads = kMostThreads>
+__global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     score_windows(Blur blur, const float* a, const float* b, float scale, float* slopes,
                   float* block_sums) {
-  __shared__ Sum::TempStorage storage;
+  using Sum = cub::BlockReduce<float, kThreads>;
+  __shared__ typename Sum::TempStorage storage;
   __shared__ float2 pixels[kRows][kThreads];
   const Strip strip(blur);
   // Moments cancel less about a value that is near.
   const int64_t middle =
       strip.place(blur.from, blur.channels, min(strip.top + blur.rows / 2, blur.from.height - 1),
-                  min(strip.left + columns_for(kGroup) / 2, blur.from.width - 1),
+                  min(strip.left + columns_for(kGroup, kThreads) / 2, blur.from.width - 1),
                   min(strip.first_channel + int(threadIdx.x % kGroup), blur.channels - 1));
   const float centre = (a[middle] + b[middle]) * scale;
   const bool aligned = reinterpret_cast<uintptr_t>(slopes) % sizeof(float4) == 0;
@@ -217,43 +227,45 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     return make_float4(s, d, s * s, d * d);
   };
   const auto nothing = [](int, Place) {};
-  blur_strip<kGroup>(blur, strip, fetch, nothing, planes, [&](int, int64_t at, float4 blurred) {
-    const float mean_s = blurred.x + centre, mean_d = blurred.y;
-    const float variance_s = blurred.z - blurred.x * blurred.x;
-    const float variance_d = blurred.w - mean_d * mean_d;
-    const float per_mean = 2 * reciprocal(mean_s * mean_s + mean_d * mean_d + kMeanFloor);
-    const float per_variance = 2 * reciprocal(variance_s + variance_d + kVarianceFloor);
-    const float dimmer = mean_d * mean_d * per_mean, rougher = variance_d * per_variance;
-    lost += dimmer + rougher - dimmer * rougher;
-    if (!slopes) return;
-    const float by_mean = (1 - rougher) * per_mean, by_variance = (1 - dimmer) * per_variance;
-    const float by_ss = by_variance * rougher / 2, by_dd = by_ss - by_variance;
-    const float by_s = mean_s * (by_mean * dimmer - 2 * by_ss);
-    const float by_d = mean_d * (by_mean * (dimmer - 2) - 2 * by_dd);
-    if (aligned) {
-      reinterpret_cast<float4*>(slopes)[at] = {by_s, by_d, by_ss, by_dd};
-    } else {
-      slopes[4 * at] = by_s, slopes[4 * at + 1] = by_d;
-      slopes[4 * at + 2] = by_ss, slopes[4 * at + 3] = by_dd;
-    }
-  });
+  blur_strip<kGroup, kThreads>(
+      blur, strip, fetch, nothing, planes, [&](int, int64_t at, float4 blurred) {
+        const float mean_s = blurred.x + centre, mean_d = blurred.y;
+        const float variance_s = blurred.z - blurred.x * blurred.x;
+        const float variance_d = blurred.w - mean_d * mean_d;
+        const float per_mean = 2 * reciprocal(mean_s * mean_s + mean_d * mean_d + kMeanFloor);
+        const float per_variance = 2 * reciprocal(variance_s + variance_d + kVarianceFloor);
+        const float dimmer = mean_d * mean_d * per_mean, rougher = variance_d * per_variance;
+        lost += dimmer + rougher - dimmer * rougher;
+        if (!slopes) return;
+        const float by_mean = (1 - rougher) * per_mean, by_variance = (1 - dimmer) * per_variance;
+        const float by_ss = by_variance * rougher / 2, by_dd = by_ss - by_variance;
+        const float by_s = mean_s * (by_mean * dimmer - 2 * by_ss);
+        const float by_d = mean_d * (by_mean * (dimmer - 2) - 2 * by_dd);
+        if (aligned) {
+          reinterpret_cast<float4*>(slopes)[at] = {by_s, by_d, by_ss, by_dd};
+        } else {
+          slopes[4 * at] = by_s, slopes[4 * at + 1] = by_d;
+          slopes[4 * at + 2] = by_ss, slopes[4 * at + 3] = by_dd;
+        }
+      });
   lost = Sum(storage).Sum(lost);
   if (threadIdx.x == 0) block_sums[blockIdx.x] = lost;
 }
 
 // One block for each image.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kMostThreads)
     average_scores(const float* block_sums, int64_t blocks, float per_window, float* scores) {
+  using Sum = cub::BlockReduce<float, kMostThreads>;
   __shared__ Sum::TempStorage storage;
   float lost = 0;
-  for (int64_t i = threadIdx.x; i < blocks; i += kThreads)
+  for (int64_t i = threadIdx.x; i < blocks; i += kMostThreads)
     lost += block_sums[blockIdx.x * blocks + i];
   lost = Sum(storage).Sum(lost);
   if (threadIdx.x == 0) scores[blockIdx.x] = 1 - lost * per_window;
 }
 
-template <int kGroup>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+template <int kGroup, int kThreads = kMostThreads>
+__global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     spread_slopes(Blur blur, const float* __restrict__ a, const float* __restrict__ b, float scale,
                   const float* slopes, const float* d_scores, float per_window,
                   float* __restrict__ d_a, float* __restrict__ d_b) {
@@ -273,13 +285,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   };
   const auto under = [&](int slot, Place to) { fetch_pair(pixels[slot][threadIdx.x], a, b, to); };
   const auto planes = [&](int slot) { return fetched[slot][threadIdx.x]; };
-  blur_strip<kGroup>(blur, strip, fetch, under, planes, [&](int slot, int64_t at, float4 blurred) {
-    const float2 pixel = pixels[slot][threadIdx.x];
-    const float d_s = blurred.x + 2 * scale * (pixel.x + pixel.y) * blurred.z;
-    const float d_d = blurred.y + 2 * scale * (pixel.x - pixel.y) * blurred.w;
-    if (d_a) d_a[at] = factor * (d_s + d_d);
-    if (d_b) d_b[at] = factor * (d_s - d_d);
-  });
+  blur_strip<kGroup, kThreads>(
+      blur, strip, fetch, under, planes, [&](int slot, int64_t at, float4 blurred) {
+        const float2 pixel = pixels[slot][threadIdx.x];
+        const float d_s = blurred.x + 2 * scale * (pixel.x + pixel.y) * blurred.z;
+        const float d_d = blurred.y + 2 * scale * (pixel.x - pixel.y) * blurred.w;
+        if (d_a) d_a[at] = factor * (d_s + d_d);
+        if (d_b) d_b[at] = factor * (d_s - d_d);
+      });
 }
 
 struct Images {
@@ -301,23 +314,23 @@ struct Images {
 
 void ssim(Call& call) {
   const Images images(call);
-  const Blur blur(images.pixels, images.windows, images.channels);
+  const Blur blur(images.pixels, images.windows, images.channels, call.batch());
   float* block_sums = call.workspace.take<float>(call.batch() * blur.blocks_per_image());
-  constexpr std::array kernels = {score_windows<1>, score_windows<2>, score_windows<3>,
-                                  score_windows<4>};
-  launch(kernels[blur.group - 1], blur.grid(call), call.stream, blur, images.a, images.b,
+  constexpr std::array kernels = {score_windows<1, kFewThreads>, score_windows<1>, score_windows<2>,
+                                  score_windows<3>, score_windows<4>};
+  launch(kernels[blur.kernel()], blur.grid(call), call.stream, blur, images.a, images.b,
          images.scale, call.output("slopes").as<float>(), block_sums);
-  launch(average_scores, {blocks_for(call.batch(), 1), kThreads}, call.stream, block_sums,
+  launch(average_scores, {blocks_for(call.batch(), 1), kMostThreads}, call.stream, block_sums,
          blur.blocks_per_image(), images.per_window, call.output("score").as<float>());
 }
 JAX_EXT_HANDLER(ssim);
 
 void ssim_backward(Call& call) {
   const Images images(call);
-  const Blur blur(images.windows, images.pixels, images.channels);
-  constexpr std::array kernels = {spread_slopes<1>, spread_slopes<2>, spread_slopes<3>,
-                                  spread_slopes<4>};
-  launch(kernels[blur.group - 1], blur.grid(call), call.stream, blur, images.a, images.b,
+  const Blur blur(images.windows, images.pixels, images.channels, call.batch());
+  constexpr std::array kernels = {spread_slopes<1, kFewThreads>, spread_slopes<1>, spread_slopes<2>,
+                                  spread_slopes<3>, spread_slopes<4>};
+  launch(kernels[blur.kernel()], blur.grid(call), call.stream, blur, images.a, images.b,
          images.scale, call.input("slopes").as<float>(), call.input("d_score").as<float>(),
          images.per_window, call.output("d_a").as<float>(), call.output("d_b").as<float>());
 }

@@ -42,7 +42,13 @@ def _padding(context: Array, implementation: Implementation) -> int:
     channels = context.shape[-1]
     if implementation == "jnp" or not isinstance(channels, int):
         return 0
-    return -channels % _VECTOR[context.dtype.itemsize] if channels > 2 else 0
+    return -channels % _VECTOR[context.dtype.itemsize]
+
+
+def _product(depth: Array, context: Array, ids: Array) -> Array:
+    """With zeros for the points that are dropped, whose NaN must not reach a gradient."""
+    kept = lambda x: jnp.where(ids[..., None] >= 0, segments.for_sums(x), 0)
+    return kept(depth[..., None]) * kept(context[:, :, None])
 
 
 _splat = Differentiable(
@@ -112,6 +118,11 @@ def lift_splat(
     flat = located.collapse_z or located.grid[2] == 1
     by_columns = not checks.deterministic(op, deterministic) and flat
     points = located.points
+    if not isinstance(points, scatter.Plan) and rows.shape[-1] == 1:
+        # The kernels need channels to keep threads busy, and this product is as small as `depth`.
+        path: dict[str, Any] = dict(deterministic=deterministic, implementation=implementation)
+        pool = jax.vmap(lambda terms, ids: scatter.segment_sum(terms, ids, located.size, **path))
+        return located.unflatten(pool(_product(weights, rows, points), points).astype(rows.dtype))
     where = segments.plan_operands(points) if isinstance(points, scatter.Plan) else dict(ids=points)
     channels, padding = rows.shape[-1], _padding(rows, implementation)
     if padding:

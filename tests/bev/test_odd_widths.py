@@ -13,7 +13,9 @@ GRID = (7, 5, 2)
 
 
 @both_paths
-@pytest.mark.parametrize(("channels", "dtype"), [(81, "float32"), (12, "bfloat16")])
+@pytest.mark.parametrize(
+    ("channels", "dtype"), [(81, "float32"), (12, "bfloat16"), (2, "float32"), (1, "bfloat16")]
+)
 def test_the_padding_does_not_show(implementation, channels, dtype):
     @jax.jit
     def run(depth, context, cells, d_pooled):
