@@ -34,10 +34,11 @@ def pytorch3d(name, *arrays, **options):
     return {"pytorch3d": Torch(prepare, calls=2)}
 
 
-def compare(report, name, op, *arrays, plain_form=None, peers=None):
+def compare(report, name, op, *arrays, plain_form=None, peers=None, **compiler_options):
     """With a plain form, our own fallback is timed too."""
     timed = lambda path: Jax(partial(op, implementation=path), *arrays)
-    others = plain_form and {"plain JAX": Jax(plain_form, *arrays), "fallback": timed("jnp")}
+    own_form = Jax(plain_form, *arrays, **compiler_options)
+    others = plain_form and {"plain JAX": own_form, "fallback": timed("jnp")}
     report.compare(name, timed(None), (others or {}) | (peers or {}))
 
 
@@ -47,12 +48,15 @@ def mapped(op):
 
 def neighbours(report, found):
     knn = among_itself(points.knn)
-    for name, cloud, over, form in [
-        ("knn, lidar", found.lidar, partial, plain.knn_two_level),
-        ("knn, 32 x 1,024", found.objects, mapped, plain.knn_brute),
+    # In jax 0.11.2, XLA's tuning of the two-level form's fusions does not end within minutes.
+    untuned = dict(xla_gpu_experimental_enable_fusion_autotuner=False)
+    for name, cloud, over, form, options in [
+        ("knn, lidar", found.lidar, partial, plain.knn_two_level, untuned),
+        ("knn, 32 x 1,024", found.objects, mapped, plain.knn_brute, {}),
     ]:
         peers = pytorch3d("knn_points", cloud, cloud, K=K)
-        compare(report, name, over(knn), cloud, plain_form=over(among_itself(form)), peers=peers)
+        others = dict(plain_form=over(among_itself(form)), peers=peers, **options)
+        compare(report, name, over(knn), cloud, **others)
     compare(report, "knn, lidar x10", knn, ten_times(found.lidar, 0.02))
     for name, cloud in awkward(found.lidar).items():
         compare(report, f"knn, {name}", knn, cloud)

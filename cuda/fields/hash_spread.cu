@@ -15,7 +15,12 @@ namespace {
 constexpr float kCellsPerPoint = 3;  // beyond which a warp's points share too few vertices
 
 // More points share more vertices, but a small input must still make enough warps to fill the GPU.
-int points_per_warp(int64_t points) { return points < 1 << 20 ? 128 : 256; }
+int points_per_warp(int64_t points, int64_t warps_per_point) {
+  constexpr int kFillingWarps = 1024;
+  int count = points < 1 << 20 ? 128 : 256;
+  while (count > 16 && points * warps_per_point < int64_t{count} * kFillingWarps) count /= 2;
+  return count;
+}
 
 // What one point gives to one slot, for a vertex of either parity along each axis.
 template <typename P, int D, int V>
@@ -228,7 +233,9 @@ __global__ void to_floats(FixedPointSums<P> sums, int64_t count) {
 
 template <typename P, int D, int V, typename Sums>
 void add_to(Sums sums, const Tensor& table, Call& call) {
-  Layout layout = make_layout(call, table, V, 5 - D, points_per_warp(call.rows()));
+  const int64_t slots = call.integers("resolutions").size() * table.dim(-1) / V;
+  const int count = points_per_warp(call.rows(), call.batch() * ceil_div(slots, kWarpSize >> D));
+  Layout layout = make_layout(call, table, V, 5 - D, count);
   layout.mirrored = true;  // which measures 4% faster
   const Points<P, D> points = points_of<P, D>(call);
   const dim3 blocks = layout.blocks(call.batch(), 1);

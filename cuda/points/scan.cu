@@ -89,29 +89,49 @@ __global__ void __launch_bounds__(kThreads)
   select(0, count, key_at, search.k, search.indices, search.distances, at * search.k);
 }
 
-// A ball's points are met in the order in which they are wanted, so a warp needs no shortlist.
-template <typename T>
-__global__ void __launch_bounds__(kThreads) scan_balls(Clouds<T> clouds, Search<T> search) {
-  const int64_t at = global_thread() / kWarpSize;
+// A ball's points are met in the order in which they are wanted, so no shortlist is needed. A query
+// has one warp, or a whole block of kSharers warps that take adjacent points.
+template <typename T, int kSharers>
+__global__ void __launch_bounds__(std::max(kThreads, kSharers* kWarpSize))
+    scan_balls(Clouds<T> clouds, Search<T> search) {
+  constexpr int kStep = kAtOnce * kWarpSize;
+  __shared__ int counts[2][kSharers];
+  const int64_t at = global_thread() / (kSharers * kWarpSize);
   if (at >= clouds.count * search.queries.size) return;
   const Query<T> query(search, at);
+  const int warp = threadIdx.x / kWarpSize % kSharers;
   int* indices = search.indices + at * search.k;
   int found = 0;
-  for (uint32_t first = 0; first < clouds.size && found < search.k; first += kAtOnce * kWarpSize) {
+  for (uint32_t first = 0, turn = 0; first < clouds.size && found < search.k;
+       first += kSharers * kStep, turn ^= 1) {
     Key<T> keys[kAtOnce];
 #pragma unroll
     for (int j = 0; j < kAtOnce; ++j) {
-      keys[j] = query.template key<true>(clouds, first + j * kWarpSize + lane_id(), clouds.size);
+      keys[j] = query.template key<true>(clouds, first + warp * kStep + j * kWarpSize + lane_id(),
+                                         clouds.size);
+    }
+    unsigned inside[kAtOnce];
+    int count = 0, next = found;
+#pragma unroll
+    for (int j = 0; j < kAtOnce; ++j)
+      count += __popc(inside[j] = __ballot_sync(kFullMask, keys[j].index != kNoIndex));
+    if constexpr (kSharers > 1) {
+      static_assert(kSharers == kWarpSize);
+      if (lane_id() == 0) counts[turn][warp] = count;
+      __syncthreads();
+      next += __reduce_add_sync(kFullMask, lane_id() < warp ? counts[turn][lane_id()] : 0);
+      count = __reduce_add_sync(kFullMask, counts[turn][lane_id()]);
     }
 #pragma unroll
-    for (const Key<T>& key : keys) {
-      const unsigned inside = __ballot_sync(kFullMask, key.index != kNoIndex);
-      const int slot = found + __popc(inside & ((1u << lane_id()) - 1));
-      if (key.index != kNoIndex && slot < search.k) indices[slot] = key.index;
-      found += __popc(inside);
+    for (int j = 0; j < kAtOnce; next += __popc(inside[j++])) {
+      const int slot = next + __popc(inside[j] & ((1u << lane_id()) - 1));
+      if (keys[j].index != kNoIndex && slot < search.k) indices[slot] = keys[j].index;
     }
+    found += count;
   }
-  for (int64_t slot = found + lane_id(); slot < search.k; slot += kWarpSize) indices[slot] = -1;
+  for (int64_t slot = found + warp * kWarpSize + lane_id(); slot < search.k;
+       slot += kSharers * kWarpSize)
+    indices[slot] = -1;
 }
 
 // For k = 1 with no ids or exclusions, as in Chamfer distance. Each lane has a query, and the
@@ -182,8 +202,9 @@ bool try_scan(Call& call, const Clouds<T>& clouds, const Search<T>& search) {
   const int64_t queries = clouds.count * search.queries.size;
   if (queries == 0 || clouds.size == 0 || search.k == 0) return false;
   const bool is_plain = !clouds.ids && !search.queries.ids && !search.excluded;
-  if (search.limits && search.indices && !search.distances && clouds.size <= 2048) {
-    launch(scan_balls<T>, {blocks_for(queries, kWarps), kThreads}, call.stream, clouds, search);
+  const bool is_ball = search.limits && search.indices && !search.distances;
+  if (is_ball && clouds.size <= 2048) {
+    launch(scan_balls<T, 1>, {blocks_for(queries, kWarps), kThreads}, call.stream, clouds, search);
     return true;
   }
   const double pairs = 1.0 * queries * clouds.size;
@@ -198,8 +219,11 @@ bool try_scan(Call& call, const Clouds<T>& clouds, const Search<T>& search) {
   }
   // Building a tree takes as long as 100 scans of the cloud, and at least as long as 2^23 pairs.
   const int passes = ceil_div(search.k, kWarpSize);
-  if (search.queries.size * passes > 100 && pairs * passes > 1 << 23) return false;
-  scan(call, clouds, search);
+  if (search.queries.size * passes <= 100 || pairs * passes <= 1 << 23)
+    return scan(call, clouds, search), true;
+  if (!is_ball || queries > 512 || pairs > 1 << 26) return false;
+  launch(scan_balls<T, kWarpSize>, {blocks_for(queries, 1), kWarpSize * kWarpSize}, call.stream,
+         clouds, search);
   return true;
 }
 

@@ -56,8 +56,8 @@ def test_balls_on_ragged_sizes(count, dims, k, implementation):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("queries", "count", "k"),
-    [(3, 70_001, 33), (4200, 2049, 33), (1100, 8201, 1), (1100, 131, 1)],
-    ids=["scan in parts", "tree", "tree for one", "scan for one"],
+    [(3, 70_001, 33), (130, 40_001, 33), (4200, 2049, 33), (1100, 8201, 1), (1100, 131, 1)],
+    ids=["scan in parts", "a block for each ball", "tree", "tree for one", "scan for one"],
 )
 def test_each_method_of_the_kernels(queries, count, k):
     rng, some = np.random.default_rng(count), slice(100)
@@ -72,6 +72,17 @@ def test_each_method_of_the_kernels(queries, count, k):
         assert_close(found, oracles.knn(queries[some], cloud, k, **options), 0)
         found = points.ball_query(queries, cloud, 1.5, k, **ours)[some]
         assert_close(found, oracles.ball_query(queries[some], cloud, 1.5, k, **options))
+
+
+@pytest.mark.hostile
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "k"), [(5, 1), (21, 35)])
+def test_enough_rows_of_features_for_a_warp_to_take_several(width, k):
+    rng = np.random.default_rng(width)
+    queries, cloud = lattice(rng, 6001, width, 6), lattice(rng, 517, width, 6)
+    cloud[5::11] = np.nan
+    found = [x[SOME] for x in points.knn(queries, cloud, k, implementation="cuda")]
+    assert_close(found, oracles.knn(queries[SOME], cloud, k), 0)
 
 
 @both_paths
