@@ -25,7 +25,7 @@ _FEW_VALUES = 2**24  # the atomics for this many take as long as starting a sort
 _CACHED_TABLE = 2**21  # values that stay in the L2 cache, where atomic sums cost a third as much
 _MANY_PER_SEGMENT = 100  # with this many rows, few beat the running extremum and need an atomic
 _FEW_ROWS = 2**12  # atomics on this many rows take about as long as a launch, even with one id
-_FEW_FOR_XLA = 2**18  # and so do XLA's on this many values
+_FEW_FOR_XLA = 2**15  # and so do XLA's on this many values
 _FEW_IN_ORDER = 2**22  # atomics on this many values cost less than the launches of "presorted"
 _CACHED_MOMENTS = 2**22  # results whose sums stay in the L2 cache through both passes
 _VECTOR = 4  # values in one atomic
@@ -107,9 +107,9 @@ def _choose(suit: bool, deterministic: bool, **call: Any) -> str:
 
 
 def for_product(**call: Any) -> str:
-    """Its atomics compare and swap, which is slow on many values and slower if they are sorted."""
+    """Its atomics compare and swap, which is slow on many values and slower where ids repeat."""
     many = call["batch"] * call["data"].size > _ONE_PASS
-    slow = many and (_skips_sort(**call) or width(call["data"], call["ids"]) > _NARROW_TERMS)
+    slow = many and (_skips_sort(**call) or width(call["data"], call["ids"]) >= _VECTOR)
     return _choose(_terms_suit(**call) and not slow, **call)
 
 
