@@ -26,6 +26,11 @@ struct VectorPieces {
   __device__ void store(T* array, int64_t row, int piece, const Vec<T, V>& values) const {
     store_vec(array + row * width + piece * V, values);
   }
+  // Calls `fn(address, vector)` for each part of `values` that is contiguous in the array.
+  template <typename T, typename Fn>
+  __device__ void visit(T* array, int64_t row, int piece, const Vec<T, V>& values, Fn fn) const {
+    fn(array + row * width + piece * V, values);
+  }
 };
 
 // Piece p is the values p, p + count, p + 2 * count and so on, with zeros past the row's end. They
@@ -51,10 +56,15 @@ struct StridedPieces {
   }
   template <typename T>
   __device__ void store(T* array, int64_t row, int piece, const Vec<T, kValues>& values) const {
+    visit(array, row, piece, values, [](T* to, const Vec<T, 1>& value) { *to = value[0]; });
+  }
+  template <typename T, typename Fn>
+  __device__ void visit(T* array, int64_t row, int piece, const Vec<T, kValues>& values,
+                        Fn fn) const {
     T* to = array + row * width + piece;
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
-      if (has(piece, i)) to[i * count] = values[i];
+      if (has(piece, i)) fn(to + i * count, Vec<T, 1>{values[i]});
     }
   }
 

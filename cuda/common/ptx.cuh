@@ -18,18 +18,18 @@ __device__ inline void copy16(void* to, const void* from, bool wanted = true) {
                : "memory");
 }
 
-// The same for 4 bytes.
-__device__ inline void copy4(void* to, const void* from, bool wanted = true) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(wanted ? 4 : 0)
+// The same for 4, 8 or 16 bytes, which stay in L1.
+template <int kBytes>
+__device__ void copy_through_l1(void* to, const void* from, bool wanted = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
+               "n"(kBytes), "r"(wanted ? kBytes : 0)
                : "memory");
 }
 
-// The same for 8 or 16 bytes that other threads of the multiprocessor will read too.
-template <int kBytes>
-__device__ void copy_through_l1(void* to, const void* from, bool wanted) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
-               "n"(kBytes), "r"(wanted ? kBytes : 0)
+// The same for the first `bytes` of a vector, whose rest becomes zeros.
+__device__ inline void copy_part_through_l1(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes)
                : "memory");
 }
 

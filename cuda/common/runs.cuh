@@ -112,21 +112,21 @@ __device__ typename Op::State reduce_chunk(const Op& op, const int* keys,
   return state;
 }
 
-// Stores the identity in those of a block's segments that have no rows. Clearing the whole table
-// beforehand would write most of it twice.
+// Stores the identity in `all` of a block's segments, or in those that have no rows.
 template <typename Op>
 __device__ void clear_segments(const Runs& runs, const Op& op, const RowLayout& layout,
-                               const RowPlace& at) {
+                               const RowPlace& at, bool all) {
   const int64_t first = at.tile * kRunThreads, key = first + threadIdx.x;
   bool* empty = dynamic_shared<bool>();
-  empty[threadIdx.x] = key < runs.sorted.keys() && !runs.has_rows(key);
+  empty[threadIdx.x] = key < runs.sorted.keys() && (all || !runs.has_rows(key));
   if (!__syncthreads_or(empty[threadIdx.x]) || !at.active) return;
   for (int i = at.group; i < kRunThreads; i += layout.groups) {
     if (empty[i]) op.store(first + i, at.piece, op.identity());
   }
 }
 
-// The blocks of the first `clearing` tiles clear segments, and the others reduce rows.
+// The blocks of the first `clearing` tiles clear segments, and the others reduce rows. A launch
+// with a `chunk` of 0 clears every segment.
 template <typename Op>
 __global__ void __launch_bounds__(kRunThreads, 4)
     reduce_tiles(Runs runs, Op op, RowLayout layout, int clearing, int chunk,
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kRunThreads, 4)
   using State = typename Op::State;
   if (runs.gate.closed()) return;
   RowPlace at(layout);
-  if (at.tile < clearing) return clear_segments(runs, op, layout, at);
+  if (at.tile < clearing) return clear_segments(runs, op, layout, at, chunk == 0);
   at.tile -= clearing;
   const int tile_rows = layout.groups * chunk;
   State* tails = dynamic_shared<State>();
@@ -270,13 +270,20 @@ void reduce_runs(const Runs& runs, int64_t pieces, const Op& op, Call& call,
       std::clamp<int64_t>(filling / step + 1, 1, std::max(1, kUsualTileRows / step)) * kRunLoads;
   const int tile_rows = layout.groups * chunk;
   const int64_t tiles = ceil_div(int64_t{runs.sorted.rows}, tile_rows);
-  const int clearing =
-      empty == Empty::kCleared ? ceil_div(int64_t{runs.sorted.keys()}, kRunThreads) : 0;
+  int clearing = empty == Empty::kCleared ? ceil_div(int64_t{runs.sorted.keys()}, kRunThreads) : 0;
   const Carries<State> carries{call.workspace.take<int32_t>(tiles),
                                call.workspace.take<State>(tiles * pieces),
                                call.workspace.take<State>(tiles * pieces)};
   const size_t states = kRunThreads * sizeof(State);
   const size_t staged = tile_rows * sizeof(typename Op::Item) + (tile_rows + 8) * sizeof(int);
+  // Searching for the empty segments spares writing the others twice. That does not pay where the
+  // segments are many, narrow and short.
+  const bool are_short = runs.sorted.keys() > runs.sorted.rows / 6;
+  if (clearing > 4 * kPlannedMultiprocessors && pieces <= 8 && are_short) {
+    launch(reduce_tiles<Op>, {layout.blocks(clearing), kRunThreads, kRunThreads}, call.stream, runs,
+           op, layout, clearing, 0, carries);
+    clearing = 0;
+  }
   launch(reduce_tiles<Op>, {layout.blocks(clearing + tiles), kRunThreads, 2 * states + staged},
          call.stream, runs, op, layout, clearing, chunk, carries);
   if (tiles == 1) return;

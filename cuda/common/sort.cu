@@ -3,6 +3,7 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
 
+#include "common/sort_counting.cuh"
 #include "common/sort_resident.cuh"
 
 namespace jax_ext {
@@ -22,8 +23,7 @@ bool try_resident(resident::Pairs<const Key> given, resident::Pairs<Key> sorted,
                   int bits, Workspace workspace, cudaStream_t stream) {
   using namespace resident;
   const unsigned blocks = ceil_div(int64_t{count}, kTile);
-  const bool is_one_short_tile = blocks == 1 && bits <= 32;  // for which CUB has a quicker kernel
-  if (count == 0 || blocks > kMostBlocks || is_one_short_tile || bits < 1) return false;
+  if (blocks > kMostBlocks || bits < 1) return false;
   const Pairs<Key> spare = {workspace.take<Key>(count), workspace.take<int32_t>(count)};
   Report* reports = workspace.take<Report>(blocks);
   return !in_dry_run() &&
@@ -36,6 +36,12 @@ bool try_resident(resident::Pairs<const Key> given, resident::Pairs<Key> sorted,
 template <typename Key>
 void sort_pairs(const Key* keys, Key* sorted_keys, const int32_t* values, int32_t* sorted_values,
                 int32_t count, int bits, Workspace workspace, cudaStream_t stream) {
+  if (count <= counting::kMostKeys) {
+    const Key mask = bits < 8 * sizeof(Key) ? (Key{1} << bits) - 1 : ~Key{0};
+    return launch(counting::sort_by_counting<Key>,
+                  {blocks_for(count, kWarpSize), counting::kThreads}, stream, keys, sorted_keys,
+                  values, sorted_values, count, mask);
+  }
   if (try_resident<Key>({keys, values}, {sorted_keys, sorted_values}, count, bits, workspace,
                         stream))
     return;

@@ -197,7 +197,8 @@ __device__ void blur_strip(const Blur& blur, const Strip& strip, Fetch fetch,
 
 // Starts copying one value of each image.
 __device__ void fetch_pair(float2& pair, const float* a, const float* b, Place place) {
-  ptx::copy4(&pair.x, a + place.at, place.exists), ptx::copy4(&pair.y, b + place.at, place.exists);
+  ptx::copy_through_l1<4>(&pair.x, a + place.at, place.exists),
+      ptx::copy_through_l1<4>(&pair.y, b + place.at, place.exists);
 }
 
 // `slopes` are the derivatives of each window's score by its four blurred planes. It may be null.
@@ -280,7 +281,8 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
       ptx::copy16(own, slopes + 4 * from.at, from.exists);
     } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) ptx::copy4(own + i, slopes + 4 * from.at + i, from.exists);
+      for (int i = 0; i < 4; ++i)
+        ptx::copy_through_l1<4>(own + i, slopes + 4 * from.at + i, from.exists);
     }
   };
   const auto under = [&](int slot, Place to) { fetch_pair(pixels[slot][threadIdx.x], a, b, to); };

@@ -95,8 +95,12 @@ void gather(Call& call) {
                                             : row_bytes % 8 == 4 && row_bytes > 3 * kVectorBytes;
   if (is_ragged && row_bytes <= RaggedRows::kBlockBytes / 8 && table.bytes() && aligned({data}) &&
       alignment_of({table}) >= 2) {
+    // A thread's vectors move one after another, so a small result takes smaller blocks.
+    const int64_t block_bytes =
+        std::clamp<int64_t>(data.bytes() / (8 * multiprocessors()),
+                            RaggedRows::kThreads * kVectorBytes, RaggedRows::kBlockBytes);
     const int block_rows =
-        std::clamp<int>(RaggedRows::kBlockBytes / row_bytes / 8 * 8, 8, RaggedRows::kThreads);
+        std::clamp<int>(block_bytes / row_bytes / 8 * 8, 8, RaggedRows::kThreads);
     const RaggedRows rows = {table.as<char>(), table.as<char>() + table.bytes(),
                              data.as<char>(),  int(row_bytes),
                              block_rows,       Divisor(row_bytes)};

@@ -70,22 +70,27 @@ def _atomics_suit(
     return rows * (columns - _NARROW) <= _FEW_VALUES * (3 if cheap else 1)
 
 
-def _skips_sort(hinted: bool, data: Any, ids: Any, size: int, planned: int, **_: Any) -> bool:
-    return hinted and data.dtype.itemsize <= 4 and planned != ids.size and size <= ids.size
+def _hint_helps(hinted: bool, ids: Any, size: int, planned: int, **_: Any) -> bool:
+    return hinted and planned != ids.size and size <= ids.size
+
+
+def _skips_sort(data: Any, **call: Any) -> bool:
+    """For the reductions whose fallback, should the hint be false, takes at most 32 bits."""
+    return _hint_helps(**call) and data.dtype.itemsize <= 4
 
 
 def _many_wide_rows(batch: int, data: Any, ids: Any, **_: Any) -> bool:
     return width(data, ids) > _NARROW and batch * data.size > _FEW_IN_ORDER
 
 
-def for_sum(deterministic: bool, hinted: bool, **call: Any) -> str:
+def for_sum(deterministic: bool, **call: Any) -> str:
     data, ids, size, ordered = call["data"], call["ids"], call["size"], in_order(**call)
     rounds = jnp.issubdtype(data.dtype, jnp.floating)
     # Atomics onto a table in half precision widen all of it, and round it again.
     onto_halves = "source" in call and data.dtype.itemsize == 2
     if (deterministic and rounds) or (onto_halves and size > ids.size):
         return ordered
-    if hinted and ordered == "sort" and size <= ids.size and _many_wide_rows(**call):
+    if _hint_helps(**call) and _many_wide_rows(**call):
         return "presorted"
     return "atomics" if _atomics_suit(sums=True, **call) else ordered
 
@@ -114,9 +119,11 @@ def for_product(**call: Any) -> str:
 
 
 def for_moments(**call: Any) -> str:
+    """Its atomics pass over the rows twice."""
     columns = width(call["data"], call["ids"])
-    spills = columns >= _VECTOR and call["batch"] * call["size"] * columns > _CACHED_MOMENTS
-    return _choose(_terms_suit(**call) and not spills, **call)
+    spills = call["batch"] * call["size"] * columns > _CACHED_MOMENTS
+    many = columns > _NARROW_TERMS and 2 * call["batch"] * call["data"].size > _FEW_TERMS
+    return _choose(_terms_suit(**call) and not (spills or many), **call)
 
 
 def for_exponentials(**call: Any) -> str:

@@ -82,13 +82,26 @@ def test_rows_beyond_small_blocks_and_the_resident_sort(name, width, options):
 
 
 @pytest.mark.hostile
-@pytest.mark.parametrize(("rows", "size"), [(2049, 5), (4096, 300), (20_011, 70_000)])
-def test_the_resident_sort_is_stable(rows, size):
+@pytest.mark.parametrize(("rows", "size"), [(21, 3), (2048, 9), (2049, 5), (20_011, 70_000)])
+def test_the_sorts_of_few_keys_are_stable(rows, size):
     rng = np.random.default_rng(8)
     run = jax.jit(jax.vmap(lambda ids: scatter.plan(ids, size, **CUDA).order))
     for spacing in (1, 256):  # the second leaves a whole digit constant
         ids = rng.integers(0, size, (2, rows), np.int32) // spacing * spacing
         np.testing.assert_array_equal(run(ids), np.argsort(ids, kind="stable"))
+
+
+@pytest.mark.parametrize(
+    ("name", "ufunc", "empty"), [("sum", np.add, 0.0), ("max", np.maximum, -np.inf)]
+)
+def test_many_short_segments_are_cleared_beforehand(name, ufunc, empty):
+    rng, size = np.random.default_rng(9), 150_001
+    data, ids = np.float32(rng.normal(size=(90_001, 3))), rng.integers(size, size=90_001)
+    reduce = getattr(scatter, f"segment_{name}")
+    found = reduce(data, scatter.plan(ids, size, **CUDA), size, **CUDA)
+    expected = np.full((size, 3), empty)
+    ufunc.at(expected, ids, data)
+    assert_close(found, expected)
 
 
 @pytest.mark.parametrize(
