@@ -10,7 +10,7 @@ namespace {
 
 // The kernels that fit the call's sizes or the GPU more closely than the tilings below do.
 bool try_fitted(Call& call) {
-  if (strategy_of(call) == "plain") return false;
+  if (!may_use(call, "fitted")) return false;
 #ifdef JAX_EXT_SM90A
   if (try_whole_rows_conv(call) || try_wgmma_conv(call)) return true;
 #endif
@@ -39,7 +39,7 @@ void run_exactly(Call& call) {
 }
 
 void sparse_conv(Call& call) {
-  if (try_thin_conv(call, false)) return;
+  if (try_patch_conv(call) || try_thin_conv(call, false)) return;
   dispatch_float(call.input("weight").dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     if constexpr (sizeof(T) >= 4) {

@@ -1,6 +1,7 @@
 // Reading a call of the convolution, and the kernels that its handlers choose among.
 #pragma once
 
+#include "common/dtypes.cuh"
 #include "sparse/route.cuh"
 
 namespace jax_ext::sparse {
@@ -35,8 +36,19 @@ struct Orientation {
   }
 };
 
+// For the kernels that widen their operands to float32. Calls `fn(Tag<T>{})` and returns
+// true, unless the call has float64 or asks for the plain kernels.
+template <typename Fn>
+bool try_in_float32(Call& call, Fn fn) {
+  const DType dtype = call.input("features").dtype;
+  if (!may_use(call, "fitted") || dtype == DType::kF64) return false;
+  dtype == DType::kF32 ? fn(Tag<float>{}) : dispatch_half(dtype, fn);
+  return true;
+}
+
 // Each of these runs the call if it suits its kernel, and returns whether it did.
 bool try_thin_conv(Call& call, bool is_depthwise);  // thin.cu
+bool try_patch_conv(Call& call);                    // conv_patches.cu
 bool try_whole_rows_conv(Call& call);               // conv_rows_sm90a.cu
 bool try_wgmma_conv(Call& call);                    // conv_sm90a.cu
 bool try_split_conv(Call& call);                    // conv_split.cu

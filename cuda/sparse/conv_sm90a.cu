@@ -31,7 +31,7 @@ constexpr int kWarpPlaces = kLanePlaces * kWarpSize / Slab::kVectors;
 struct alignas(16) Visit {
   int job;  // -1 after the last
   unsigned sample;
-  unsigned matrix;  // of the weights
+  unsigned matrix;  // of the weights; if they are packed, this counts tiles
   uint16_t tile;    // of output channels
   uint8_t slabs;    // a bit for each that uses the tap
   bool ends_job;
@@ -63,7 +63,7 @@ struct Hopper {
 
   // The consumers halve the slabs of a narrow tile, and the columns of a wide one. A wide one has
   // three slabs, which is all that their registers can hold.
-  static constexpr bool kIsWide = kColumns > 128;
+  static constexpr bool kIsWide = kColumns > 160;
   static constexpr int kSlabs = kIsWide ? 3 : 4, kPlaces = kSlabs * wgmma::kRows;
   static constexpr int kOwnSlabs = kIsWide ? 3 : 2, kOwnColumns = kIsWide ? kColumns / 2 : kColumns;
   using Sums = wgmma::Sums<T, kOwnColumns>;
@@ -164,7 +164,8 @@ class Scout {
         const int tap = word * kMaskBits + lowest_bit(left);
         const uint32_t groups = __ballot_sync(kFullMask, own >> lowest_bit(left) & 1);
         const uint8_t slabs = __ballot_sync(kFullMask, groups >> min(2 * lane_id(), 30) & 3);
-        begin({job, sample, first_matrix + (flips ? route.taps - 1 - tap : tap), uint16_t(tile),
+        const unsigned matrix = first_matrix + (flips ? route.taps - 1 - tap : tap);
+        begin({job, sample, Tile::kIsDirect ? matrix : matrix * sizes.tiles + tile, uint16_t(tile),
                slabs, rank == end});
         copy_sources(route, tap, first_place);
         shared_.visit_ring.end_filling(at_);
@@ -183,13 +184,14 @@ class Scout {
     const int count = route.rows - first;
     if (count >= Tile::kPlaces) {
 #pragma unroll
-      for (int own = 0; own < Tile::kPlaces; own += kWarpSize) ptx::copy4(to + own, from + own);
+      for (int own = 0; own < Tile::kPlaces; own += kWarpSize)
+        ptx::copy_through_l1<4>(to + own, from + own);
       return;
     }
 #pragma unroll 1
     for (int own = 0; own < Tile::kPlaces; own += kWarpSize) {
       if (own + lane_id() < count) {
-        ptx::copy4(to + own, from + own);
+        ptx::copy_through_l1<4>(to + own, from + own);
       } else {
         to[own] = -1;
       }
@@ -274,9 +276,8 @@ class Gatherer {
                         swaps ? column : first_channel, visit.matrix);
       }
     } else {
-      const Sizes& sizes = problem_.sizes;
-      const uint64_t step = uint64_t{visit.matrix * sizes.tiles + visit.tile} * sizes.steps +
-                            first_channel / Slab::kChannels;
+      const uint64_t step =
+          uint64_t{visit.matrix} * problem_.sizes.steps + first_channel / Slab::kChannels;
       filled.copy(weights, problem_.packed + step * Tile::Packing::kStepWeights,
                   2 * slices * Tile::kColumns * sizeof(Words));
     }
@@ -543,15 +544,15 @@ int most_columns(const Call& call) {
 }  // namespace
 
 bool try_wgmma_conv(Call& call) {
-  const int inputs = channels_of(call).first, outputs = channels_of(call).second;
+  const auto [inputs, outputs] = channels_of(call);
   if (std::min(inputs, outputs) <= 32 || outputs > 128 * UINT16_MAX ||
       !aligned({call.input("features")}))
     return false;
   // mma.sync is faster on a narrow layer, and at storing a narrow result of odd width.
   if (std::max(inputs, outputs) <= 64 || (outputs < 112 && outputs % 4)) return false;
+  const int columns = ceil_div(outputs, ceil_div(outputs, most_columns(call)));
   return wgmma::run_on_hopper(call, call.input("weight").dtype, [&](auto tag) {
-    run_tile<typename decltype(tag)::type>(
-        call, ceil_div(outputs, ceil_div(outputs, most_columns(call))));
+    run_tile<typename decltype(tag)::type>(call, columns);
   });
 }
 

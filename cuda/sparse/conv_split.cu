@@ -62,31 +62,47 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
 
 constexpr int kAddingThreads = 256;  // divides a patch's threads
 
-// A thread adds the parts of four columns of one place.
+// threadIdx.x picks four columns of one place, and threadIdx.y a share of their parts.
 template <typename T>
 __global__ void __launch_bounds__(kAddingThreads)
     add_in_order(const float* partials, Route routes, T* out, int channels, Split split,
                  bool has_vectors) {
-  const unsigned size = split.places * split.columns, blocks = size / 4 / kAddingThreads;
+  constexpr int kTogether = 4;  // loads that a thread has in flight
+  __shared__ Vec<float, 4> shares[kAddingThreads];
+  const unsigned size = split.places * split.columns, blocks = size / 4 / blockDim.x;
   const unsigned patch = blockIdx.x / blocks,
-                 own = (blockIdx.x % blocks * kAddingThreads + threadIdx.x) * 4;
+                 own = (blockIdx.x % blocks * blockDim.x + threadIdx.x) * 4;
   const auto [sample, run, tile] = split.patch(patch);
   const int place = run * split.places + own / split.columns;
   const int column = tile * split.columns + own % split.columns;
   const Route route = routes.of_sample(sample);
   const int32_t row = in_range(place, route.rows) ? route.order[place] : -1;
   const int parts = ceil_div(split.count_taps(route, run), split.taps_per_part);
+  const bool is_real = in_range(row, route.rows) && column < channels;
   wait_for_previous_kernel();
-  if (!in_range(row, route.rows) || column >= channels) return;
 
   partials += split.offset(patch, 0) + own;
   Vec<float, 4> sum = {};
-#pragma unroll 4
-  for (int part = 0; part < parts; ++part) {
-    const Vec<float, 4> values = load_vec<4>(partials + int64_t{part} * size);
+  const auto add = [&](const Vec<float, 4>& values) {
 #pragma unroll
     for (int k = 0; k < 4; ++k) sum[k] += values[k];
+  };
+  for (int first = threadIdx.y; is_real && first < parts; first += kTogether * blockDim.y) {
+    Vec<float, 4> values[kTogether] = {};
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      const int part = first + i * blockDim.y;
+      if (part < parts) values[i] = load_vec<4>(partials + int64_t{part} * size);
+    }
+#pragma unroll
+    for (const auto& part : values) add(part);
   }
+  if (blockDim.y > 1) {
+    shares[threadIdx.y * blockDim.x + threadIdx.x] = sum;
+    __syncthreads();
+  }
+  if (!is_real || threadIdx.y > 0) return;
+  for (int share = 1; share < blockDim.y; ++share) add(shares[share * blockDim.x + threadIdx.x]);
   out += (int64_t{sample} * route.rows + row) * channels + column;
   if (has_vectors) return store_vec(out, cast_vec<T>(sum));
 #pragma unroll
@@ -118,11 +134,14 @@ bool try_split(Call& call, unsigned least_parts = 2) {
 void add_parts(Call& call, const float* partials, const Split& split) {
   const Tensor out = call.output("out");
   const int64_t threads = int64_t{split.patches} * split.places * split.columns / 4;
+  // Few threads with many parts would wait for one load after another.
+  const bool is_shared = split.parts > 8 && threads <= 1 << 15;
+  const dim3 block = is_shared ? dim3(kWarpSize, kAddingThreads / kWarpSize) : kAddingThreads;
   dispatch_float(out.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     if constexpr (sizeof(T) <= 4) {
-      launch(add_in_order<T>, overlapping({blocks_for(threads, kAddingThreads), kAddingThreads}),
-             call.stream, partials, Route(call), out.as<T>(), out.dim(-1), split,
+      launch(add_in_order<T>, overlapping({blocks_for(threads, block.x), block}), call.stream,
+             partials, Route(call), out.as<T>(), out.dim(-1), split,
              aligned({out}) && out.dim(-1) % 4 == 0);
     }
   });

@@ -36,8 +36,9 @@ struct Sizes {
   unsigned samples_per_weight;
 };
 
-// Lays the weights out as [batch, tap, tile, step, chunk, vector], padded with zeros.
-template <typename Tile, typename T = typename Tile::T>
+// Lays the weights out as [batch, tap, tile, step, chunk, vector], padded with zeros. The columns
+// are interleaved unless the output channels are a multiple of `kStored`.
+template <typename Tile, int kStored, typename T = typename Tile::T>
 __global__ void pack_weight(const T* weight, Orientation stored, Words* packed, int64_t vectors,
                             Sizes sizes) {
   using Sums = typename Tile::Sums;
@@ -52,7 +53,8 @@ __global__ void pack_weight(const T* weight, Orientation stored, Words* packed, 
   const int64_t input_stride = stored.is_transposed ? 1 : sizes.out_channels;
   const int64_t output_stride = stored.is_transposed ? sizes.in_channels : 1;
   const auto index_of = [&](int i) -> WeightIndex {
-    const WeightIndex at = Sums::weight_at(global_thread() % Tile::kChunkWeights, i);
+    WeightIndex at = Sums::weight_at(global_thread() % Tile::kChunkWeights, i);
+    if (sizes.out_channels % kStored) at.output = interleaved(at.output, kStored);
     return {chunk * kChunkVectors * kPerVector<T> + at.input, tile * Sums::kColumns + at.output};
   };
   const auto is_real = [&](WeightIndex at) {
@@ -218,13 +220,13 @@ Sizes sizes_of(const Call& call) {
 }
 
 // The call's weight, in the workspace. The next kernel may overlap this one.
-template <typename Tile>
+template <typename Tile, int kStored = 1>
 const Words* packed_weight(Call& call, const Sizes& sizes) {
   const Tensor weight = call.input("weight");
   const int64_t vectors =
       call.batch() * weight.dim(-3) * sizes.tiles * sizes.steps * Tile::kStepWeights;
   Words* packed = call.workspace.take<Words>(vectors);
-  launch(pack_weight<Tile>, {blocks_for(vectors, 128), 128}, call.stream,
+  launch(pack_weight<Tile, kStored>, {blocks_for(vectors, 128), 128}, call.stream,
          weight.as<typename Tile::T>(), Orientation(call), packed, vectors, sizes);
   return packed;
 }
@@ -234,7 +236,7 @@ template <typename Tile, typename Kernel, typename T = typename Tile::T>
 void launch_runs(Kernel kernel, Call& call, const Rows<T>& features) {
   const Route route(call);
   const Sizes sizes = sizes_of<Tile>(call);
-  const Words* packed = packed_weight<Tile>(call, sizes);
+  const Words* packed = packed_weight<Tile, Tile::Sums::kStored>(call, sizes);
   const int64_t runs = call.batch() * call.rows() * ceil_div(int64_t{route.rows}, Tile::kThreads);
   const Grid grid = {blocks_for(runs * sizes.tiles, 1), Tile::kThreads,
                      Tile::kStages * sizeof(typename Tile::Stage)};

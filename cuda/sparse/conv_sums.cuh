@@ -32,6 +32,12 @@ struct WeightIndex {
   int input, output;
 };
 
+// The channel that takes the place of `column` when adjacent lane groups sum adjacent channels,
+// rather than `stored` channels each.
+__device__ inline int interleaved(int column, int stored) {
+  return (column / stored / 8 * stored + column % stored) * 8 + column / stored % 8;
+}
+
 template <typename T, int kColumns>
 struct WarpSums {
   static constexpr int kOwn = kColumns / 8;                      // channels of a lane
@@ -46,7 +52,8 @@ struct WarpSums {
   }
 
   // Each lane brings the row of its own place, or -1. Places that are not in `with_source` had no
-  // source, and are exactly zero even under a NaN weight.
+  // source, and are exactly zero even under a NaN weight. Rows that are not whole stores go value
+  // by value, and their weights must be packed `interleaved`.
   template <bool kAligned>
   __device__ void store(T* out, int32_t own_row, uint32_t with_source, int first_column,
                         int channels) {
@@ -61,22 +68,28 @@ struct WarpSums {
 #pragma unroll
         for (int k = 0; k < kStored; ++k)
           values[k] = T(with_source >> place & 1 ? at(r, side, n + k) : 0);
-        store_clipped<kAligned>(out + int64_t{row} * channels,
-                                first_column + column(lane_id() / 4, n), channels, values);
+        store_clipped<kAligned>(out + int64_t{row} * channels + first_column, n,
+                                channels - first_column, channels % kStored, values);
       }
     }
   }
 
   template <bool kAligned>
-  __device__ static void store_clipped(T* row, int column, int channels,
+  __device__ static void store_clipped(T* row, int n, int channels, bool is_interleaved,
                                        const Vec<T, kStored>& values) {
-    if (kAligned && channels % kStored == 0) {
-      if (column < channels) store_vec(row + column, values);
-      return;
-    }
+    const int g = lane_id() / 4;
+    if (is_interleaved) {
 #pragma unroll
-    for (int i = 0; i < kStored; ++i) {
-      if (column + i < channels) row[column + i] = values[i];
+      for (int i = 0; i < kStored; ++i) {
+        if (8 * (n + i) + g < channels) row[8 * (n + i) + g] = values[i];
+      }
+    } else if (column(g, n) < channels) {
+      if constexpr (kAligned) {
+        store_vec(row + column(g, n), values);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kStored; ++i) row[column(g, n) + i] = values[i];
+      }
     }
   }
 };

@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kItemThreads, W == 1 ? 5 : 2)
     int32_t* list = lists[threadIdx.x];
     int count = 0;
     for (uint32_t left = used; left; left &= left - 1) {
-      ptx::copy4(list + count++, from + int64_t{lowest_bit(left)} * route.rows);
+      ptx::copy_through_l1<4>(list + count++, from + int64_t{lowest_bit(left)} * route.rows);
     }
     ptx::commit_copies();
     rows[threadIdx.x] = route.order[place];

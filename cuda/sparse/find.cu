@@ -4,8 +4,11 @@
 namespace jax_ext::sparse {
 namespace {
 
-// A warp waits for its longest probe sequence, so the load factor is kept low.
-constexpr int kSlotsPerRow = 4;
+// A warp waits for its longest probe sequence, so the load factor is kept low. It is lower still
+// for few rows, whose table takes no time to empty.
+int64_t slots_for(int64_t rows, int64_t samples) {
+  return std::clamp((1 << 18) / samples, 4 * rows, 32 * rows);
+}
 
 __global__ void insert_rows(RowIndex index, Shape shape, RowValidity validity) {
   let_next_kernel_start();
@@ -51,7 +54,7 @@ JAX_EXT_HANDLER(sparse_validity);
 RowIndex index_rows(Call& call, const Tensor& coords, const Shape& shape, RowValidity validity) {
   const int count = coords.dim(-2);
   const RowIndex index = {coords.as<Cell>(), count,
-                          CellTable(call, int64_t{count} * kSlotsPerRow, count),
+                          CellTable(call, slots_for(count, call.batch()), count),
                           CellFilter(call, count)};
   const int64_t counted = validity.valid ? call.batch() : 0;
   fill_together({index.table.emptying(call),

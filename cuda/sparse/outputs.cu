@@ -3,7 +3,7 @@
 // A hash table removes repeats first, so that only `capacity` keys are sorted rather than one for
 // every pair of a row and a tap. On an overflow, a radix select finds the lowest `capacity` keys.
 // The host cannot know whether there is one, so those kernels are always launched, and return at
-// once if there is none.
+// once if there is none. A small scan sorts all its keys instead.
 #include "common/dtypes.cuh"
 #include "sparse/cells.cuh"
 
@@ -16,6 +16,7 @@ constexpr int kBatchBits = 31;
 constexpr int kSlotsPerThread = 16;
 constexpr int kDigitBits = 12, kBins = 1 << kDigitBits;
 constexpr int kSelectionBlocks = 128;
+constexpr int kFewKeys = 4096;  // which take less time to sort than to select from
 
 struct KeyFormat {
   int widths[3], bits = kBatchBits;
@@ -53,7 +54,8 @@ struct Keys {
   Key* all;                    // [samples, most], in no order
   int32_t* kept;               // [samples, capacity]: places in `all`; used only on an overflow
   SelectState* select_states;  // [samples]
-  int most, capacity;
+  int most;
+  int capacity;  // of the sort, which may exceed that of the result
 
   // The n-th of the keys that fit; past them, a key that a stable sort leaves last. It has no bit
   // that no key has, so the sort can skip those.
@@ -71,6 +73,7 @@ __device__ Cell cell_of_id(const Geometry& geometry, const Cell* cells, unsigned
   return geometry.output(cells[id / geometry.taps], id % geometry.taps);
 }
 
+// A thread inserts all the outputs of its row or, if the grid has a y axis, one of them.
 __global__ void insert_outputs(const Cell* cells, int rows, Geometry geometry, CellTable tables) {
   const Item item = this_item(rows);
   if (item.index >= rows) return;
@@ -82,7 +85,14 @@ __global__ void insert_outputs(const Cell* cells, int rows, Geometry geometry, C
     table.insert(target, item.index * geometry.taps + tap,
                  [&](int32_t id) { return cell_of_id(geometry, cells, id); });
   };
-  geometry.is_identity ? insert(0, cell) : geometry.for_each_output(cell, insert);
+  if (geometry.is_identity) return insert(0, cell);
+  if (gridDim.y == 1) return geometry.for_each_output(cell, insert);
+  int seen = 0, own_tap = -1;
+  Cell own;
+  geometry.for_each_output(cell, [&](int tap, const Cell& target) {
+    if (seen++ == blockIdx.y) own_tap = tap, own = target;
+  });
+  if (own_tap >= 0) insert(own_tap, own);
 }
 
 __global__ void collect_keys(const Cell* cells, int rows, Geometry geometry, CellTable tables,
@@ -184,18 +194,17 @@ __global__ void read_part(Keys keys, Part part, const int32_t* sorted, int64_t c
                  : keys.fitting(sample, entry % keys.capacity) >> (part == Part::kHigh ? 64 : 0);
 }
 
-__global__ void write_cells(Keys keys, KeyFormat format, const int32_t* sorted,
+__global__ void write_cells(Keys keys, KeyFormat format, const int32_t* sorted, int capacity,
                             UnalignedVec<int32_t, 4>* cells, bool* valid, int32_t* dropped) {
-  const auto [sample, row] = this_item(keys.capacity);
-  if (row >= keys.capacity) return;
-  const int64_t at = sample * keys.capacity + row;
+  const auto [sample, row] = this_item(capacity);
+  if (row >= capacity) return;
+  const int64_t at = sample * capacity + row, first = sample * keys.capacity;
   const int count = keys.select_states[sample].count;
   valid[at] = row < count;
-  const Cell cell = row < count
-                        ? format.decode(keys.fitting(sample, sorted[at] - sample * keys.capacity))
-                        : Cell{-1, {-1, -1, -1}};
+  const Cell cell = row < count ? format.decode(keys.fitting(sample, sorted[first + row] - first))
+                                : Cell{-1, {-1, -1, -1}};
   cells[at] = Vec<int32_t, 4>{cell.batch, cell.at[0], cell.at[1], cell.at[2]};
-  if (row == 0) dropped[sample] = max(count - keys.capacity, 0);
+  if (row == 0) dropped[sample] = max(count - capacity, 0);
 }
 
 void select_keys(const Call& call, const Keys& keys, int bits) {
@@ -235,20 +244,24 @@ void sparse_outputs(Call& call) {
   const int64_t samples = call.batch();
   // At most half full without an overflow, and never full even if no two inputs share an output.
   const int64_t slots = std::max(int64_t{2} * std::min(most, capacity), int64_t{most} * 9 / 8 + 1);
-  const CellTable table(call, slots, int64_t{rows} * geometry.taps);
+  const bool is_small = samples * most <= kFewKeys;
+  const CellTable table(call, is_small ? 4 * slots : slots, int64_t{rows} * geometry.taps);
+  const int sorted = is_small ? std::max(most, capacity) : capacity;
   const Keys keys = {call.workspace.take<Key>(samples * most),
-                     call.workspace.take<int32_t>(samples * capacity),
-                     call.workspace.take<SelectState>(samples), most, capacity};
+                     call.workspace.take<int32_t>(samples * sorted),
+                     call.workspace.take<SelectState>(samples), most, sorted};
   fill_together(
       {table.emptying(call), {keys.select_states, samples * int64_t{sizeof(SelectState)}, 0}},
       call.stream);
 
-  launch(insert_outputs, item_grid(samples, rows), call.stream, cells, rows, geometry, table);
+  Grid inserting = item_grid(samples, rows);
+  if (samples * most <= 1 << 18 && geometry.reach <= 64) inserting.blocks.y = geometry.reach;
+  launch(insert_outputs, inserting, call.stream, cells, rows, geometry, table);
   launch(collect_keys, item_grid(samples, ceil_div(int64_t{table.size()}, kSlotsPerThread)),
          call.stream, cells, rows, geometry, table, format, keys);
-  if (most > capacity) select_keys(call, keys, format.bits);
+  if (most > sorted) select_keys(call, keys, format.bits);
   launch(write_cells, item_grid(samples, capacity), call.stream, keys, format,
-         sort_keys(call, keys, format.bits),
+         sort_keys(call, keys, format.bits), capacity,
          call.output("out_coords").as<UnalignedVec<int32_t, 4>>(), call.output("valid").as<bool>(),
          call.output("dropped").as<int32_t>());
 }

@@ -15,7 +15,7 @@ struct Slice {
   __device__ Slice(const Route& routes, int pieces) : route(routes) {
     const Item item = this_item(int64_t{routes.rows} * pieces);
     route = routes.of_sample(sample = item.sample);
-    place = item.index >> 32 ? item.index / pieces : unsigned(item.index) / unsigned(pieces);
+    place = quotient(item.index, pieces);
     piece = item.index - int64_t{place} * pieces;
     if (place < route.rows) row = route.order[place];
   }

@@ -30,8 +30,10 @@ __device__ inline bool in_range(int index, int count) {
   return static_cast<unsigned>(index) < static_cast<unsigned>(count);
 }
 
-// Which kernels a call may use; see jax_ext/sparse/_strategy.py.
-inline std::string_view strategy_of(const Call& call) { return call.text("strategy"); }
+// Whether a call may use a group of kernels; see jax_ext/sparse/_strategy.py.
+inline bool may_use(const Call& call, std::string_view group) {
+  return call.text("strategy").find(group) != std::string_view::npos;
+}
 
 struct Route {
   const int32_t* table;   // [samples, taps, rows]: the row that each place reads through each tap
@@ -68,6 +70,11 @@ struct Route {
     return left < kMaskBits ? mask & ((1u << left) - 1) : mask;
   }
 };
+
+// A 64-bit division takes several times as long, and is seldom needed.
+__device__ inline int64_t quotient(int64_t number, unsigned divisor) {
+  return number >> 32 ? number / divisor : unsigned(number) / divisor;
+}
 
 __device__ inline int lowest_bit(uint32_t mask) { return __ffs(mask) - 1; }
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/dtypes.cuh"
-#include "common/launch.cuh"
 #include "common/ptx.cuh"
+#include "sparse/route.cuh"
 
 namespace jax_ext::sparse {
 
@@ -38,7 +38,7 @@ __global__ void pad_rows(const T* from, T* to, int64_t vectors, int channels) {
   const int64_t vector = global_thread();
   if (vector >= vectors) return;
   const int per_row = ceil_div(channels, kPerVector<T>);
-  const int64_t line = vector >> 32 ? vector / per_row : unsigned(vector) / unsigned(per_row);
+  const int64_t line = quotient(vector, per_row);
   const int first = (vector - line * per_row) * kPerVector<T>;
   const T* row = from + line * channels;
   Vec<T, kPerVector<T>> values;

@@ -3,7 +3,6 @@
 // A tensor-core kernel would pad such rows and weights, in launches of its own, and then wait for
 // memory once for each tap. Here each op is one launch, whose threads divide the taps or the
 // places. Sums are added in a fixed order.
-#include "common/dtypes.cuh"
 #include "sparse/conv_call.cuh"
 
 namespace jax_ext::sparse {
@@ -35,23 +34,25 @@ __global__ void __launch_bounds__(kThreads)
             column * (stored.is_transposed ? sizes.inputs : 1);
   const int tap_stride = stored.is_flipped ? -matrix : matrix;
   if (stored.is_flipped) weight += (route.taps - 1) * matrix;
-  const int32_t* table = route.table + place;
+  const int count = ceil_div(route.taps, blockDim.y), begin = threadIdx.y * count;
+  const int32_t* table = route.sources(begin) + place;
+  weight += begin * tap_stride;
 
   float sum = 0;
-  for (int first = threadIdx.y; first < route.taps; first += kTaps * blockDim.y) {
+  for (int left = min(count, route.taps - begin); left > 0; left -= kTaps) {
     int32_t sources[kTaps];
     T values[kTaps][kRead], factors[kTaps][kRead];
 #pragma unroll
-    for (int i = 0; i < kTaps; ++i) {
-      const int tap = first + i * blockDim.y;
-      sources[i] = tap < route.taps ? table[unsigned(tap) * route.rows] : -1;
-    }
+    for (int i = 0; i < kTaps; ++i, table += route.rows) sources[i] = i < left ? *table : -1;
 #pragma unroll
-    for (int n = 0; n < kTaps * kRead; ++n) {
-      const int i = n / kRead, c = n % kRead, tap = first + i * blockDim.y;
-      const bool exists = in_range(sources[i], sizes.sources) && (c == 0 || c < sizes.inputs);
-      values[i][c] = exists ? features[unsigned(sources[i]) * sizes.inputs + c] : T(0.f);
-      factors[i][c] = exists ? weight[tap * tap_stride + c * input_stride] : T(0.f);
+    for (int i = 0; i < kTaps; ++i, weight += tap_stride) {
+      const T* from = features + unsigned(sources[i]) * sizes.inputs;
+#pragma unroll
+      for (int c = 0; c < kRead; ++c) {
+        const bool exists = in_range(sources[i], sizes.sources) && (c == 0 || c < sizes.inputs);
+        values[i][c] = exists ? from[c] : T(0.f);
+        factors[i][c] = exists ? weight[c * input_stride] : T(0.f);
+      }
     }
 #pragma unroll
     for (int n = 0; n < kTaps * kRead; ++n) {
@@ -117,15 +118,6 @@ __global__ void __launch_bounds__(kThreads)
   gradient[int64_t{blockIdx.x} * sizes.outputs + first_column + threadIdx.x] = T(sum);
 }
 
-// Calls `fn(Tag<T>{})` unless the call has float64 or asks for the plain kernels.
-template <typename Fn>
-bool try_dtype(Call& call, Fn fn) {
-  const DType dtype = call.input("features").dtype;
-  if (strategy_of(call) == "plain" || dtype == DType::kF64) return false;
-  dtype == DType::kF32 ? fn(Tag<float>{}) : dispatch_half(dtype, fn);
-  return true;
-}
-
 }  // namespace
 
 bool try_thin_conv(Call& call, bool is_depthwise) {
@@ -140,11 +132,11 @@ bool try_thin_conv(Call& call, bool is_depthwise) {
       std::max({each, int64_t{route.rows} * route.taps, int64_t{sizes.sources} * sizes.inputs});
   if (depth > 4 || longest > INT_MAX || sizes.outputs > 1024) return false;
   if (!is_tiny && 1.0 * samples * each * route.taps * depth > kMostProducts) return false;
-  return try_dtype(call, [&](auto tag) {
+  return try_in_float32(call, [&](auto tag) {
     using T = typename decltype(tag)::type;
     // The taps are divided until there are enough threads to fill the GPU.
     unsigned shares = 1;
-    while (shares < 32 && shares * kTogether < route.taps && shares * samples * each < 1 << 18)
+    while (shares < 32 && shares * kTogether < route.taps && shares * samples * each < 1 << 17)
       shares *= 2;
     const unsigned items = kThreads / std::max(shares, 2u);
     const auto kernel = is_depthwise ? convolve_thin<T, 0>
@@ -158,14 +150,14 @@ bool try_thin_conv(Call& call, bool is_depthwise) {
 }
 
 bool try_thin_weight_gradient(Call& call) {
-  constexpr int64_t kMostPlaces = 1 << 14, kMostBlocks = 1024;
+  constexpr int64_t kMostPlaces = 1 << 15, kMostBlocks = 1024, kMostGathers = 1 << 22;
   const Route route(call);
   const LayerSizes sizes(call, call.input("out"));
   const int64_t rows = call.batch() * route.taps * sizes.inputs;
   const int64_t tiles = ceil_div(sizes.outputs, kColumns), places = call.rows() * route.rows;
   if (places > kMostPlaces || call.rows() > 4 || rows * tiles > kMostBlocks) return false;
-  if (rows * tiles * places > kMostPlaces * kMostBlocks / 4) return false;
-  return try_dtype(call, [&](auto tag) {
+  if (rows * tiles * places > kMostGathers) return false;
+  return try_in_float32(call, [&](auto tag) {
     using T = typename decltype(tag)::type;
     launch(sum_thin<T>, {dim3(rows, tiles), kThreads}, call.stream, call.input("features").as<T>(),
            call.input("out").as<T>(), route, call.output("weight").as<T>(), sizes);

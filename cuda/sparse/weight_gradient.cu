@@ -21,7 +21,7 @@ struct Staging {
 template <typename Product, int kBlocks, int kStages, int kBytes, typename T = typename Product::T>
 __global__ void __launch_bounds__(kThreads, kBlocks)
     sum_shares(Rows<T> x, Rows<T> y, Route routes, const int32_t* costs, Acc<T>* partials,
-               Sizes sizes) {
+               T* gradient, Sizes sizes) {
   using Shared = Staging<Product, kStages, kBytes>;
   constexpr int kTile = Product::kTile, kPairs = Shared::kPairs, kLanes = kTile / kPerVector<T>;
   Shared& shared = *dynamic_shared<Shared>();
@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
   const unsigned tiles = across * ceil_div(sizes.in_channels, kTile);
   const int first_x = blockIdx.x % tiles / across * kTile, first_y = blockIdx.x % across * kTile;
   const int64_t partial = blockIdx.x / tiles, batch = blockIdx.x / tiles / sizes.splits;
-  const TapSplit tap_split = tap_split_of(costs + batch * routes.taps, routes.taps, sizes.splits,
-                                          partial - batch * sizes.splits);
+  const TapSplit tap_split =
+      tap_split_of(costs, batch, routes.taps, sizes.splits, partial - batch * sizes.splits);
   Queue queue(shared.queue, routes.of_sample(batch * sizes.samples), tap_split, sizes.samples,
               x.count);
 
@@ -73,12 +73,15 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
     }
   }
 
-  partials += partial * sizes.in_channels * sizes.out_channels;
-  product.each([&](int i, int o, Acc<T> sum) {
-    if (first_x + i < sizes.in_channels && first_y + o < sizes.out_channels) {
-      partials[int64_t{first_x + i} * sizes.out_channels + first_y + o] = sum;
-    }
-  });
+  const auto store = [&](auto* matrices) {
+    matrices += partial * sizes.in_channels * sizes.out_channels;
+    product.each([&](int i, int o, Acc<T> sum) {
+      if (first_x + i < sizes.in_channels && first_y + o < sizes.out_channels) {
+        matrices[int64_t{first_x + i} * sizes.out_channels + first_y + o] = sum;
+      }
+    });
+  };
+  costs ? store(partials) : store(gradient);
 }
 
 template <typename Product, int kBlocks = 3, int kStages = 3, int kBytes = 16384,
@@ -88,13 +91,14 @@ void run(Call& call) {
   const Rows<T> y = whole_vector_rows<T>(call, call.input("out"));
   constexpr size_t kShared = sizeof(Staging<Product, kStages, kBytes>);
   const int64_t wave = multiprocessors() * std::min<int>(kBlocks, shared_memory_limit() / kShared);
-  sum_in_shares<T>(call, wave, Product::kTile, [&](int32_t* costs, Acc<T>* partials, Sizes sizes) {
+  const auto sum = [&](int32_t* costs, Acc<T>* partials, Sizes sizes) {
     const int64_t tiles =
         ceil_div(sizes.in_channels, Product::kTile) * ceil_div(sizes.out_channels, Product::kTile);
     launch(sum_shares<Product, kBlocks, kStages, kBytes>,
            {blocks_for(call.batch() * sizes.splits * tiles, 1), kThreads, kShared}, call.stream, x,
-           y, Route(call), costs, partials, sizes);
-  });
+           y, Route(call), costs, partials, call.output("weight").as<T>(), sizes);
+  };
+  sum_in_shares<T>(call, wave, Product::kTile, 1024, sum);
 }
 
 void sparse_weight_gradient(Call& call) {

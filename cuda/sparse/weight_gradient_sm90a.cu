@@ -60,7 +60,6 @@ __device__ __forceinline__ void store_tile(const Sums& sums, Out* matrix, int fi
   }
 }
 
-// With no `costs`, each tap is a single split, which is written straight to `gradient`.
 template <typename T, int kColumns>
 __global__ void __launch_bounds__(kThreads, Staging<kColumns>::kBlocks)
     sum_shares_on_hopper(Rows<T> x, Rows<T> y, Route routes, const int32_t* costs, float* partials,
@@ -73,9 +72,7 @@ __global__ void __launch_bounds__(kThreads, Staging<kColumns>::kBlocks)
             first_y = blockIdx.x % across * kColumns;
   const int split = blockIdx.x / tiles % sizes.splits;
   const int64_t batch = blockIdx.x / tiles / sizes.splits;
-  const TapSplit tap_split =
-      costs ? tap_split_of(costs + batch * routes.taps, routes.taps, sizes.splits, split)
-            : TapSplit{split, 0, 1};
+  const TapSplit tap_split = tap_split_of(costs, batch, routes.taps, sizes.splits, split);
   Queue queue(shared.queue, routes.of_sample(batch * sizes.samples), tap_split, sizes.samples,
               x.count);
   x.data += batch * sizes.samples * x.count * x.width;
@@ -132,13 +129,8 @@ void run(Call& call) {
     launch(sum_shares_on_hopper<T, kColumns>, grid, call.stream, x, y, route, costs, partials,
            gradient.as<T>(), sizes);
   };
-  // With few places, or few more splits than taps, two more kernels and their sums cost too much.
-  if (2 * most_splits<T>(call) <= 3 * route.taps || call.rows() * route.rows <= 2048) {
-    const int inputs = gradient.dim(-2), outputs = gradient.dim(-1);
-    return sum(nullptr, nullptr, {inputs, outputs, static_cast<int>(call.rows()), route.taps});
-  }
   // A tap gets a whole number of splits, so with fewer than this the load would be badly balanced.
-  sum_in_shares<T>(call, 2 * multiprocessors(), kTileInputs, sum);
+  sum_in_shares<T>(call, 2 * multiprocessors(), kTileInputs, 2048, sum);
 }
 
 }  // namespace

@@ -55,7 +55,11 @@ struct TapSplit {
   int tap, index, count;  // this block is the index-th of the tap's count
 };
 
-__device__ TapSplit tap_split_of(const int32_t* costs, int taps, int splits, int split) {
+// With no `costs`, each tap is a single split.
+__device__ TapSplit tap_split_of(const int32_t* costs, int64_t batch, int taps, int splits,
+                                 int split) {
+  if (!costs) return {split, 0, 1};
+  costs += batch * taps;
   int low = 0, high = taps, first = 0, end = splits;
   while (high - low > 1) {
     const int middle = (low + high) / 2, start = first_split(costs, taps, splits, middle);
@@ -188,7 +192,7 @@ int64_t most_splits(const Call& call) {
   const int64_t elements = call.output("weight").dim(-2) * call.output("weight").dim(-1);
   // Fewer places are not worth a block of their own. A partial sum of 256 x 256 channels costs as
   // much traffic as 500 pairs of rows, and its tiles already give each split several blocks.
-  const bool is_wide = elements >= 256 * 256 && strategy_of(call) != "plain";
+  const bool is_wide = elements >= 256 * 256 && may_use(call, "fitted");
   const int64_t places_per_split = is_wide ? 8192 : 1024;
   const int64_t split_bytes = call.batch() * elements * sizeof(Acc<T>);
   const int64_t affordable =
@@ -199,17 +203,23 @@ int64_t most_splits(const Call& call) {
 
 // Writes the call's gradient. `sum(costs, partials, sizes)` launches the kernel that sums the
 // splits, in tiles of `tile` input channels. There are `wave` splits, if the workspace has room.
+//
+// With `few_places` or fewer, or few more splits than taps, two more kernels cost too much. Then
+// there are no `costs`, and `sum` writes each tap straight to the gradient.
 template <typename T, typename Sum>
-void sum_in_shares(Call& call, int64_t wave, int tile, Sum sum) {
+void sum_in_shares(Call& call, int64_t wave, int tile, int few_places, Sum sum) {
   const Tensor gradient = call.output("weight");
   const Route route(call);
   const int in_channels = gradient.dim(-2), out_channels = gradient.dim(-1);
-  int32_t* costs = call.workspace.take<int32_t>(call.batch() * route.taps);
+  const int samples = call.rows();
   const int64_t room = most_splits<T>(call);
+  if (2 * room <= 3 * route.taps || call.rows() * route.rows <= few_places)
+    return sum(nullptr, nullptr, {in_channels, out_channels, samples, route.taps});
+  int32_t* costs = call.workspace.take<int32_t>(call.batch() * route.taps);
   const int splits = std::min(std::max<int64_t>(wave, 2 * route.taps), room);
   Acc<T>* partials = call.workspace.take<Acc<T>>(room * call.batch() * in_channels * out_channels);
 
-  const Sizes sizes = {in_channels, out_channels, static_cast<int>(call.rows()), splits,
+  const Sizes sizes = {in_channels, out_channels, samples, splits,
                        kScanCost * 32 / std::max(32, tile / 2)};
   launch(estimate_costs, {blocks_for(call.batch() * route.taps, 1), kProbeThreads}, call.stream,
          route, sizes, costs);

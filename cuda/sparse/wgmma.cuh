@@ -124,9 +124,9 @@ __device__ void claim_registers() {
 #define JAX_EXT_SUMS_96(X) JAX_EXT_SUMS_80(X) X(42) X(43) X(44) X(45) X(46) X(47) X(48) X(49)
 #define JAX_EXT_SUMS_112(X) JAX_EXT_SUMS_96(X) X(50) X(51) X(52) X(53) X(54) X(55) X(56) X(57)
 #define JAX_EXT_SUMS_128(X) JAX_EXT_SUMS_112(X) X(58) X(59) X(60) X(61) X(62) X(63) X(64) X(65)
-#define JAX_EXT_SUMS_192(X) JAX_EXT_SUMS_128(X) X(66) X(67) X(68) X(69) X(70) X(71) X(72) X(73) \
-    X(74) X(75) X(76) X(77) X(78) X(79) X(80) X(81) \
-    X(82) X(83) X(84) X(85) X(86) X(87) X(88) X(89) \
+#define JAX_EXT_SUMS_160(X) JAX_EXT_SUMS_128(X) X(66) X(67) X(68) X(69) X(70) X(71) X(72) X(73) \
+    X(74) X(75) X(76) X(77) X(78) X(79) X(80) X(81)
+#define JAX_EXT_SUMS_192(X) JAX_EXT_SUMS_160(X) X(82) X(83) X(84) X(85) X(86) X(87) X(88) X(89) \
     X(90) X(91) X(92) X(93) X(94) X(95) X(96) X(97)
 #define JAX_EXT_SUMS_256(X) JAX_EXT_SUMS_192(X) X(98) X(99) X(100) X(101) X(102) X(103) X(104) X(105) \
     X(106) X(107) X(108) X(109) X(110) X(111) X(112) X(113) \
@@ -161,7 +161,7 @@ enum class Down { kNeither, kRight, kBoth };  // which operands are `down_rows`
 // rows 16 w + g and 16 w + g + 8, in columns 8 j + 2 q and 8 j + 2 q + 1 for each j.
 template <typename T, int kColumns>
 struct Sums {
-  static_assert(kColumns >= 48 && kColumns <= 256 && kColumns % (kColumns > 128 ? 64 : 16) == 0);
+  static_assert(kColumns >= 48 && kColumns <= 256 && kColumns % (kColumns > 128 ? 32 : 16) == 0);
   static constexpr int kOwn = kColumns / 4;  // columns of a lane
   static constexpr bool kIsHalf = std::is_same_v<T, __half>;
   float sums[2 * kOwn] = {};
@@ -184,7 +184,8 @@ struct Sums {
     uint64_t a = left.descriptor(slice), b = right.descriptor(slice);
     // clang-format off
     JAX_EXT_SHAPE(48); JAX_EXT_SHAPE(64); JAX_EXT_SHAPE(80); JAX_EXT_SHAPE(96);
-    JAX_EXT_SHAPE(112); JAX_EXT_SHAPE(128); JAX_EXT_SHAPE(192); JAX_EXT_SHAPE(256);
+    JAX_EXT_SHAPE(112); JAX_EXT_SHAPE(128); JAX_EXT_SHAPE(160); JAX_EXT_SHAPE(192);
+    JAX_EXT_SHAPE(256);
     // clang-format on
   }
 
@@ -208,7 +209,7 @@ struct Sums {
 // the other kernels' workspace is counted too.
 template <typename Run>
 bool run_on_hopper(Call& call, DType dtype, Run run) {
-  if (strategy_of(call) != "wgmma" || (dtype != DType::kF16 && dtype != DType::kBF16) ||
+  if (!may_use(call, "wgmma") || (dtype != DType::kF16 && dtype != DType::kBF16) ||
       device_attribute(cudaDevAttrComputeCapabilityMajor, 9) != 9) {
     return false;
   }

@@ -8,13 +8,13 @@ from jax_ext import sparse
 from tests.sparse import oracles
 from tests.support import TOLERANCE, assert_close, precision_of
 
-STRATEGIES = ["plain", "fitted", "wgmma"]
+STRATEGIES = ["plain", "fitted", "wgmma", "patches"]
 
 
 def use_strategy(monkeypatch, name):
-    """For the programs compiled from now on. On other GPUs than Hopper, "wgmma" is "fitted"."""
-    monkeypatch.setattr("jax_ext.sparse._strategy.FITTED", name != "plain")
-    monkeypatch.setenv("JAX_EXT_WGMMA", str(int(name == "wgmma")))
+    """Allows that group of kernels and those before it, in the programs compiled from now on."""
+    groups = STRATEGIES[: STRATEGIES.index(name) + 1]
+    monkeypatch.setattr("jax_ext.sparse._strategy.GROUPS", groups)
 
 
 def check_conv(

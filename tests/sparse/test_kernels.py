@@ -91,6 +91,7 @@ def test_split_taps_and_narrower_tiles(layer, inputs, outputs, dtype, monkeypatc
         (THIN, 900, 192, 256, "bfloat16"),
         (THIN, 900, 81, 113, "float16"),
         (THIN, 9000, 136, 221, "bfloat16"),  # so many rows take the wide tiles
+        (THIN, 9000, 160, 152, "float16"),
         (THIN, 9000, 192, 250, "float16"),
         (THIN, 9000, 232, 248, "bfloat16"),
         (ROW, 36_000, 40, 48, "bfloat16"),  # and so many take whole rows in a step
@@ -99,6 +100,7 @@ def test_split_taps_and_narrower_tiles(layer, inputs, outputs, dtype, monkeypatc
         (ROW, 36_000, 35, 96, "bfloat16"),
         (ROW, 36_000, 100, 104, "bfloat16"),
         (ROW, 36_000, 128, 120, "float16"),
+        (ROW, 36_000, 136, 160, "bfloat16"),
     ],
 )
 def test_every_tile_of_wgmma(layer, rows, inputs, outputs, dtype, monkeypatch):
@@ -112,8 +114,25 @@ def test_every_tile_of_wgmma(layer, rows, inputs, outputs, dtype, monkeypatch):
     ("layer", "inputs", "outputs", "dtype"),
     [(WIDE, 1, 1, "float32"), (DOWN, 2, 19, "bfloat16"), (UP, 4, 3, "float16")],
 )
-def test_layers_of_very_few_channels(layer, inputs, outputs, dtype):
+def test_layers_of_very_few_channels(layer, inputs, outputs, dtype, monkeypatch):
+    use_strategy(monkeypatch, "fitted")
     coords = oracles.random_coords(np.random.default_rng(1), 371, layer.shape)
+    check_conv(layer, coords, inputs, outputs, dtype)
+
+
+@pytest.mark.parametrize(
+    ("layer", "rows", "inputs", "outputs", "dtype"),
+    [
+        (SUBMANIFOLD, 371, 31, 33, "float16"),
+        (WIDE, 171, 3, 19, "float32"),
+        (DOWN, 371, 1, 218, "bfloat16"),
+        (OVERFLOW, 171, 21, 7, "float32"),
+        (UP, 31, 6, 63, "bfloat16"),
+        (ROW, 9000, 5, 70, "float16"),  # so many rows take the wide tile
+    ],
+)
+def test_small_layers_in_one_launch(layer, rows, inputs, outputs, dtype):
+    coords = oracles.random_coords(np.random.default_rng(1), rows, layer.shape)
     check_conv(layer, coords, inputs, outputs, dtype)
 
 
@@ -121,13 +140,14 @@ def test_layers_of_very_few_channels(layer, inputs, outputs, dtype):
     ("kernel", "inputs", "outputs", "dtype"),
     [((1, 5, 7), 3, 20, "float32"), ((1, 1, 3), 8, 50, "float16"), ((1, 3, 3), 5, 131, "bfloat16")],
 )
-def test_first_layers_take_four_taps_in_a_step(kernel, inputs, outputs, dtype):
+def test_first_layers_take_four_taps_in_a_step(kernel, inputs, outputs, dtype, monkeypatch):
+    use_strategy(monkeypatch, "fitted")
     coords = oracles.random_coords(np.random.default_rng(1), 36_000, ROW.shape)
     coords[-300:] = -1
     check_conv(Layer("submanifold", ROW.shape, kernel), coords, inputs, outputs, dtype)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES[1:])
+@pytest.mark.parametrize("strategy", ["fitted", "wgmma"])
 def test_more_runs_of_places_than_multiprocessors(strategy, monkeypatch):
     use_strategy(monkeypatch, strategy)
     coords = oracles.random_coords(np.random.default_rng(1), 36_000, ROW.shape)
@@ -141,7 +161,9 @@ def test_padding_is_zero_under_a_nan_weight(layer, rows, strategy, monkeypatch):
     use_strategy(monkeypatch, strategy)
     coords = oracles.random_coords(np.random.default_rng(1), rows, layer.shape)
     conv = jax.jit(lambda c, *x: sparse.conv(*x, layer.ours(c, "cuda"), implementation="cuda"))
-    out = conv(coords, np.ones((rows, 72), "f2"), np.full((*layer.kernel, 72, 48), np.nan, "f2"))
+    width = 9 if strategy == "patches" else 72
+    weight = np.full((*layer.kernel, width, 48), np.nan, "f2")
+    out = conv(coords, np.ones((rows, width), "f2"), weight)
     wanted = np.where(layer.oracle(coords).valid[:, None], np.nan, np.zeros(48))
     np.testing.assert_array_equal(out, wanted)
 
@@ -208,9 +230,10 @@ def test_short_sort_keys_keep_lone_rows_apart_from_padding(samples):
     assert_close(jax.jit(jax.vmap(conv))(coords), np.stack(wanted))
 
 
-def test_samples_of_a_vmap_overflow_apart():
+@pytest.mark.parametrize("rows", [67, 3001])
+def test_samples_of_a_vmap_overflow_apart(rows):
     rng = np.random.default_rng(3)
-    coords = np.stack([oracles.random_coords(rng, 67, OVERFLOW.shape) for _ in range(3)])
+    coords = np.stack([oracles.random_coords(rng, rows, OVERFLOW.shape) for _ in range(3)])
     coords[1, 9:] = -1
     check_stacked_maps(OVERFLOW, coords)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jax_ext import sparse
+from jax_ext.sparse import _strategy
 from tests.sparse import oracles
 from tests.sparse.checks import STRATEGIES, check_conv, use_strategy
 from tests.sparse.oracles import Layer
@@ -81,8 +82,13 @@ def test_the_strategy_reaches_every_handler(groups, strategy, monkeypatch):
 
     arrays = np.ones((9, 64), "f2"), np.ones((3, 3, 64 // groups, 64), "f2")
     text = cuda_text(gradients, np.zeros((9, 3), np.int32), *arrays)
-    assert set(re.findall(r'strategy = "(\w+)"', text)) == {strategy}
+    assert set(re.findall(r'strategy = "[\w ]*?(\w+)"', text)) == {strategy}
     assert ("jax_ext_sparse_depthwise" in text) == (groups > 1)
+
+
+def test_the_environment_can_leave_out_wgmma(monkeypatch):
+    monkeypatch.setenv("JAX_EXT_WGMMA", "0")
+    assert _strategy.strategy() == "plain fitted patches"
 
 
 def test_groups_must_divide_the_channels():
