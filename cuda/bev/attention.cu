@@ -55,8 +55,7 @@ __global__ void __launch_bounds__(kQueryThreads)
     next = s.read(row, step + kQueryLanes + lane);
     pixels.put(taps.pixels);
     gains.put({taps.gain(0), taps.gain(1), taps.gain(2), taps.gain(3)});
-#pragma unroll
-    for (int sample = 0; sample < kQueryLanes; ++sample) {
+    const auto add = [&](int sample) {
       const Vec<int, 4> at = pixels.get(sample);
       const Vec<A, 4> gain = gains.get(sample);
 #pragma unroll
@@ -65,7 +64,14 @@ __global__ void __launch_bounds__(kQueryThreads)
 #pragma unroll
         for (int i = 0; i < kLaneChannels; ++i) sum[i] += gain[tap] * values[i];
       }
+    };
+    if (const int left = s.samples - step; left < kQueryLanes - 1) {
+#pragma unroll 1
+      for (int sample = 0; sample < left; sample += 2) add(sample), add(sample + 1);
+      break;
     }
+#pragma unroll
+    for (int sample = 0; sample < kQueryLanes; ++sample) add(sample);
   }
   if (row >= 0) rows.channels.store(out + row * s.channels + rows.channels.first, sum);
 }
@@ -102,10 +108,11 @@ __global__ void __launch_bounds__(kQueryThreads)
   const int64_t row = tile.row(threadIdx.x / kQueryLanes);
   const int lane = threadIdx.x % kQueryLanes;
 
-  Sample<A> next = s.read(row, lane);
-  for (int step = 0; step < s.samples; step += kQueryLanes) {
+  const int first = blockIdx.y * kQueryLanes, stride = s.shares * kQueryLanes;
+  Sample<A> next = s.read(row, first + lane);
+  for (int step = first; step < s.samples; step += stride) {
     const Taps<A> taps = s.locate(next, step + lane);
-    next = s.read(row, step + kQueryLanes + lane);
+    next = s.read(row, step + stride + lane);
     pixels.put(taps.pixels);
     Vec<A, 4> dots = {};
     for (int slab_start = 0; slab_start < s.channels; slab_start += kSlab) {
@@ -143,10 +150,12 @@ void deformable_attention(Call& call) {
   const Tensor value = call.input("value"), out = call.output("out");
   dispatch_channels(value, out, [&](auto tag, auto packed) {
     using T = typename decltype(tag)::type;
-    const Sampling<Acc<T>> s(call);
+    Sampling<Acc<T>> s(call);
+    const int slabs = ceil_div(s.channels, kSlab);
+    s.spread_out(4 * multiprocessors(), slabs, false);
     const size_t shared = sizeof(Exchange<Vec<int, 4>>) + sizeof(Exchange<Vec<Acc<T>, 4>>);
-    launch(attend<T, packed>, {s.blocks(ceil_div(s.channels, kSlab)), kQueryThreads, shared},
-           call.stream, s, value.as<T>(), out.as<T>());
+    launch(attend<T, packed>, {s.blocks(slabs), s.threads(), shared}, call.stream, s, value.as<T>(),
+           out.as<T>());
   });
 }
 JAX_EXT_HANDLER(deformable_attention);
@@ -158,8 +167,9 @@ void deformable_attention_backward(Call& call) {
   if (!d_locations && !d_weights) return;
   dispatch_channels(value, d_out, [&](auto tag, auto packed) {
     using T = typename decltype(tag)::type;
-    const Sampling<Acc<T>> s(call);
-    launch(differentiate_samples<T, packed>, {s.blocks(), kQueryThreads}, call.stream, s,
+    Sampling<Acc<T>> s(call);
+    s.spread_out(4 * multiprocessors(), 1, true);
+    launch(differentiate_samples<T, packed>, {s.blocks(1), s.threads()}, call.stream, s,
            value.as<T>(), d_out.as<T>(), d_locations.as<Acc<T>>(), d_weights.as<Acc<T>>());
   });
 }

@@ -11,7 +11,7 @@
 namespace jax_ext::bev {
 
 constexpr int kMostLevels = 32;
-constexpr int kBlockQueries = 128;
+constexpr int kBlockQueries = 128;  // at most
 constexpr int kQueryLanes = 8;  // threads that share a query, and samples that it takes in a step
 constexpr int kLaneChannels = 4;
 constexpr int kSlab = kQueryLanes * kLaneChannels;  // channels that those lanes hold at once
@@ -44,6 +44,8 @@ struct Sampling {
   const A* locations;
   const A* weights;
   int batch, pixels, queries, heads, channels, samples;
+  int block_queries = kBlockQueries;
+  int shares = 1;  // blocks that take turns at the steps of the same queries
   Divisor by_points;
   Level levels[kMostLevels];
 
@@ -62,9 +64,19 @@ struct Sampling {
     }
   }
 
-  dim3 blocks(int slabs = 1) const {
-    return blocks_for(int64_t{batch} * heads * slabs * ceil_div(queries, kBlockQueries), 1);
+  dim3 blocks(int slabs) const {
+    const int64_t tiles = int64_t{batch} * heads * slabs * ceil_div(queries, block_queries);
+    return dim3(blocks_for(tiles, 1).x, shares);
   }
+
+  // Divides a small call among more blocks, until there are `wanted`.
+  void spread_out(int64_t wanted, int slabs, bool may_share) {
+    const int64_t steps = ceil_div(samples, kQueryLanes);
+    if (may_share) shares = std::min(ceil_div(wanted, blocks(slabs).x), steps);
+    while (block_queries > 16 && int64_t{blocks(slabs).x} * shares < wanted) block_queries /= 2;
+  }
+
+  dim3 threads() const { return block_queries * kQueryLanes; }
 
   // A row is one head of one query. For a row of -1, or a sample past the last, no tap is inside.
   __device__ Sample<A> read(int64_t row, int sample) const {
@@ -103,10 +115,11 @@ struct QueryTile {
 
   template <typename A>
   __device__ explicit QueryTile(const Sampling<A>& s, unsigned slabs = 1) : heads(s.heads) {
-    const unsigned tiles = ceil_div(s.queries, kBlockQueries), rest = blockIdx.x / tiles / slabs;
+    const unsigned tiles = ceil_div(s.queries, s.block_queries), rest = blockIdx.x / tiles / slabs;
     const int64_t element = rest / heads, head = rest % heads;
     slab = blockIdx.x / tiles % slabs;
-    first = blockIdx.x % tiles * kBlockQueries, count = s.queries - first;
+    first = blockIdx.x % tiles * s.block_queries;
+    count = min(s.queries - first, s.block_queries);
     first_row = (element * s.queries + first) * heads + head;
     value_start = (element * s.pixels * heads + head) * s.channels;
   }

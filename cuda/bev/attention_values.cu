@@ -104,15 +104,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int lane = threadIdx.x % kQueryLanes;
   const auto query = [](int i) { return i * kGroups + threadIdx.x / kQueryLanes; };
 
+  const int first = blockIdx.y * kQueryLanes, stride = s.shares * kQueryLanes;
   Sample<float> next[kOwnQueries];
 #pragma unroll
   for (int i = 0; i < kOwnQueries; ++i) {
     const int64_t row = tile.row(query(i));
-    next[i] = s.read(row, lane);
+    next[i] = s.read(row, first + lane);
     sort.d_out[query(i)][lane] = channels.load(d_out + row * s.channels + channels.first, row >= 0);
   }
   sort.clear();
-  for (int step = 0; step < s.samples; step += kQueryLanes) {
+  for (int step = first; step < s.samples; step += stride) {
     __syncthreads();
     Taps<float> taps[kOwnQueries];
     int places[kOwnQueries][4];  // within the bucket
@@ -130,7 +131,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kOwnQueries; ++i) {
-      next[i] = s.read(tile.row(query(i)), step + kQueryLanes + lane);
+      next[i] = s.read(tile.row(query(i)), step + stride + lane);
 #pragma unroll
       for (int tap = 0; tap < 4; ++tap) {
         const int pixel = taps[i].pixels[tap];
@@ -215,10 +216,13 @@ void find_value_gradient(Call& call) {
   dispatch_channels(d_value, d_out, [&](auto tag, auto packed) {
     using T = typename decltype(tag)::type;
     constexpr bool kPacked = packed;
-    const Sampling<Acc<T>> s(call);
+    Sampling<Acc<T>> s(call);
     if constexpr (std::is_same_v<Acc<T>, float>) {
       if (!call.flag("deterministic") && s.pixels <= kMostPixels) {
-        const Grid grid{s.blocks(ceil_div(s.channels, kSlab)), kThreads, sizeof(BlockSort)};
+        const int slabs = ceil_div(s.channels, kSlab);
+        // Fewer blocks are wanted here, since each runs a whole sort.
+        s.spread_out(multiprocessors() * 3 / 4, slabs, true);
+        const Grid grid{s.blocks(slabs), kThreads, sizeof(BlockSort)};
         return with_accumulators<T>(call, d_value, 0, [&](float* sums) {
           launch(add_taps<T, kPacked>, grid, call.stream, s, d_out.as<T>(), sums);
         });

@@ -23,4 +23,8 @@ struct Frustum {
   }
 };
 
+// For rows of few channels, in lift_splat_narrow.cu. Each returns whether it ran the call.
+bool try_narrow_splat(Call& call);
+bool try_narrow_splat_backward(Call& call);
+
 }  // namespace jax_ext::bev

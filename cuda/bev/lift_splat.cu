@@ -1,7 +1,6 @@
 // The forward pass of lift-splat: pooling depth * context into cells without storing the product.
 // There are two methods: a segmented sum over points sorted by cell, and sums down image columns.
-#include "bev/frustum.cuh"
-#include "common/atomics.cuh"
+#include "bev/strip.cuh"
 #include "common/runs.cuh"
 
 namespace jax_ext::bev {
@@ -46,33 +45,12 @@ void splat_runs(Call& call, const Frustum& frustum) {
   });
 }
 
-// Seen from above, the pixels of an image column lie on nearly one line, so at each depth they fall
-// in one cell or a few. A strip is a few consecutive pixels of one column. A group of threads keeps
-// a strip's context rows in registers, sums while the cell stays the same, and adds atomically
-// where it changes. No sort is needed.
-constexpr int kStripRows = 16;
+// A group of threads keeps a strip's context rows in registers, and sums them at several depths.
 constexpr int kStripDepths = 16;  // that one block covers
 constexpr int kStripPoints = kStripDepths * kStripRows;
 constexpr int kStripStride = kStripPoints + 4;  // in shared memory, to spread the banks
 constexpr int kStripThreads = 128;
 constexpr int kMostStrips = 16;  // in a block, which bounds its shared memory
-
-// Strips are numbered along the image's width, so adjacent ones have adjacent points.
-struct Strip {
-  int image, top, x, rows;
-
-  __device__ Strip(const Frustum& frustum, int64_t number) {
-    const int down = ceil_div(frustum.height, kStripRows);
-    const int line = static_cast<unsigned>(number) / frustum.width;
-    x = number - int64_t{line} * frustum.width, top = line % down * kStripRows, image = line / down;
-    rows = image < frustum.images ? min(kStripRows, frustum.height - top) : 0;
-  }
-
-  // The place of one of its rows in plane `plane` of an array of [height, width] planes.
-  __device__ int place(const Frustum& frustum, int plane, int row) const {
-    return (plane * frustum.height + top + row) * frustum.width + x;
-  }
-};
 
 constexpr int kSeveral = -2;
 
@@ -88,10 +66,10 @@ __device__ int shared_cell(const Vec<int, kStripRows>& cells) {
   return static_cast<unsigned>(highest) == lowest ? highest : kSeveral;
 }
 
-template <typename T, int V>
+template <typename T, typename Pieces>
 __global__ void __launch_bounds__(kStripThreads, sizeof(T) < 8 ? 4 : 1)
-    splat_strips(Ids ids, Frustum frustum, RowLayout layout, const T* depth, const T* context,
-                 Acc<T>* pooled) {
+    splat_strips(Ids ids, Frustum frustum, RowLayout layout, Pieces pieces, const T* depth,
+                 const T* context, Acc<T>* pooled) {
   using A = Acc<T>;
   const RowPlace at(layout);
   const unsigned parts = ceil_div(frustum.depths, kStripDepths);
@@ -100,18 +78,17 @@ __global__ void __launch_bounds__(kStripThreads, sizeof(T) < 8 ? 4 : 1)
   A* weights = dynamic_shared<A>();
   int* cells = reinterpret_cast<int*>(weights + layout.groups * kStripStride);
 
-  const Strip strip(frustum, first_strip + at.group);
-  Vec<T, V> rows[kStripRows] = {};
+  const Strip strip(frustum, first_strip + at.group, frustum.images);
+  Vec<T, Pieces::kValues> rows[kStripRows] = {};
 #pragma unroll
   for (int row = 0; row < kStripRows; ++row) {
     if (!at.active || row >= strip.rows) continue;
-    const int pixel = strip.place(frustum, strip.image, row);
-    rows[row] = load_vec<V>(context + pixel * frustum.channels + at.piece * V);
+    rows[row] = pieces.load(context, strip.place(frustum, strip.plane, row), at.piece);
   }
 
   // For staging, adjacent threads take adjacent strips.
   const int slot = threadIdx.x % layout.groups;
-  const Strip staged(frustum, first_strip + slot);
+  const Strip staged(frustum, first_strip + slot, frustum.images);
   constexpr int kTogether = 13;  // points that a thread has in flight
 #pragma unroll 1
   for (int first = threadIdx.x / layout.groups; first < kStripPoints;
@@ -125,7 +102,7 @@ __global__ void __launch_bounds__(kStripThreads, sizeof(T) < 8 ? 4 : 1)
       const int step = first_depth + i / kStripRows, row = i % kStripRows;
       inside |= (i < kStripPoints && step < frustum.depths && row < staged.rows) << k;
       const int point =
-          inside >> k & 1 ? staged.place(frustum, staged.image * frustum.depths + step, row) : 0;
+          inside >> k & 1 ? staged.place(frustum, staged.plane * frustum.depths + step, row) : 0;
       found[k] = __ldg(ids.values + point), depths[k] = __ldg(depth + point);
     }
 #pragma unroll
@@ -144,66 +121,59 @@ __global__ void __launch_bounds__(kStripThreads, sizeof(T) < 8 ? 4 : 1)
   __syncthreads();
   if (!at.active || strip.rows == 0) return;
 
-  const int element = ids.element_of(strip.place(frustum, strip.image * frustum.depths, 0));
-  A* grid = pooled + int64_t{element} * ids.segments * frustum.channels + at.piece * V;
-  int current = kNoKey;
-  Vec<A, V> sum = {};
-  const auto move_to = [&](int cell) {
-    if (current != kNoKey) AtomicAdd<A>{}.update(grid + current * frustum.channels, sum);
-    current = cell, sum = {};
-  };
+  const int element = ids.element_of(strip.place(frustum, strip.plane * frustum.depths, 0));
+  CellSum<A, Pieces> sum = {pieces, pooled + int64_t{element} * ids.segments * frustum.channels,
+                            at.piece};
 #pragma unroll 1
   for (int first = at.group * kStripStride; first < at.group * kStripStride + kStripPoints;
        first += kStripRows) {
     const auto cell = load_vec<kStripRows>(cells + first);
     const auto weight = load_vec<kStripRows>(weights + first);
     const auto add = [&](int row) {
-#pragma unroll
-      for (int i = 0; i < V; ++i) {
-        if (cell[row] != kNoKey) sum[i] += weight[row] * static_cast<A>(rows[row][i]);
-      }
+      if (cell[row] != kNoKey) sum.add(weight[row], rows[row]);
     };
     const int shared = shared_cell(cell);
     if (shared == kNoKey) continue;
     if (shared != kSeveral) {  // the usual case, which needs no more branches
-      if (shared != current) move_to(shared);
+      if (shared != sum.cell) sum.move_to(shared);
 #pragma unroll
       for (int row = 0; row < kStripRows; ++row) add(row);
       continue;
     }
 #pragma unroll
     for (int row = 0; row < kStripRows; ++row) {
-      if (cell[row] != kNoKey && cell[row] != current) move_to(cell[row]);
+      if (cell[row] != kNoKey && cell[row] != sum.cell) sum.move_to(cell[row]);
       add(row);
     }
   }
-  move_to(kNoKey);
+  sum.move_to(kNoKey);
 }
 
 template <typename T>
 void splat_columns(Call& call, const Frustum& frustum) {
-  const int64_t strips = frustum.images * ceil_div(frustum.height, kStripRows) * frustum.width;
+  const int64_t strips = count_strips(frustum, frustum.images);
   const Tensor context = call.input("context"), pooled = call.output("pooled");
   with_accumulators<T>(call, pooled, 0, [&](Acc<T>* sums) {
-    dispatch_vector<kAddedAtOnce<T>>(frustum.channels, {context, pooled}, [&](auto v) {
-      RowLayout layout(frustum.channels / v, kStripThreads, kWarpSize);
+    dispatch_pieces<kAddedAtOnce<T>>(frustum.channels, {context, pooled}, [&](auto pieces) {
+      RowLayout layout(pieces.count, kStripThreads, kWarpSize);
       layout.groups = std::min(layout.groups, kMostStrips);
       const Grid grid{
           layout.blocks(ceil_div(strips, layout.groups) * ceil_div(frustum.depths, kStripDepths)),
           dim3(layout.groups * layout.lanes),
           layout.groups * kStripStride * (sizeof(Acc<T>) + sizeof(int))};
-      launch(splat_strips<T, v>, grid, call.stream, read_ids(call), frustum, layout,
-             call.input("depth").as<T>(), context.as<T>(), sums);
+      launch(splat_strips<T, decltype(pieces)>, grid, call.stream, read_ids(call), frustum, layout,
+             pieces, call.input("depth").as<T>(), context.as<T>(), sums);
     });
   });
 }
 
 void lift_splat(Call& call) {
   const Frustum frustum(call);
+  const bool by_columns = call.text("strategy") == "columns";
+  if (by_columns && try_narrow_splat(call)) return;
   dispatch_float(call.input("depth").dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    if (call.text("strategy") == "columns") return splat_columns<T>(call, frustum);
-    splat_runs<T>(call, frustum);
+    by_columns ? splat_columns<T>(call, frustum) : splat_runs<T>(call, frustum);
   });
 }
 JAX_EXT_HANDLER(lift_splat);

@@ -94,6 +94,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 8 : 1)
 }
 
 void lift_splat_backward(Call& call) {
+  if (try_narrow_splat_backward(call)) return;
   const Frustum frustum(call);
   const Ids ids = read_ids(call);
   const Tensor context = call.input("context"), d_pooled = call.input("d_pooled");
@@ -109,10 +110,12 @@ void lift_splat_backward(Call& call) {
     }
     const Gradients<T> g{call.input("depth").as<T>(), context.as<T>(), d_pooled.as<T>(), d_depth,
                          d_context.as<T>(),           partial};
-    dispatch_vector<kWidest<Acc<T>>>(frustum.channels, {context, d_pooled, d_context}, [&](auto v) {
-      if constexpr (v == 4) {
-        if (call.text("strategy") == "columns") return pull_back_columns(call, frustum, g);
-      }
+    const auto buffers = {context, d_pooled, d_context};
+    if constexpr (sizeof(T) <= 4) {
+      if (call.text("strategy") == "columns")
+        return pull_back_columns(call, frustum, g, aligned(buffers));
+    }
+    dispatch_vector<kWidest<Acc<T>>>(frustum.channels, buffers, [&](auto v) {
       launch(walk_rays<T, v>, {Patch::blocks(frustum), kThreads}, call.stream, ids, frustum, g);
     });
   });

@@ -61,8 +61,9 @@ struct Patch {
   }
 };
 
-// For rows that move as vectors of four, in float32 or half precision.
+// For float32 or half precision. `is_aligned` is about the arrays of rows.
 template <typename T>
-void pull_back_columns(const Call& call, const Frustum& frustum, const Gradients<T>& g);
+void pull_back_columns(const Call& call, const Frustum& frustum, const Gradients<T>& g,
+                       bool is_aligned);
 
 }  // namespace jax_ext::bev

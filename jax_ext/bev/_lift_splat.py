@@ -17,6 +17,7 @@ from jax_ext._core.operation import operation
 from jax_ext.bev._cells import Plan, locate
 
 _VECTOR = {2: 8, 4: 4, 8: 1}  # how many values the kernels move at once, by the bytes of one
+_NARROW = 4  # up to this many channels, an atomic for each point costs less than a sort
 
 
 def _reference(depth: Array, context: Array, ids: Array, size: int, **_: Any) -> Arrays:
@@ -38,17 +39,11 @@ def _choose(by_columns: bool, **call: Any) -> str:
 
 
 def _padding(context: Array, implementation: Implementation) -> int:
-    """How many zero channels to append, so that the kernels can move a row as whole vectors."""
+    """How many zero channels to append, so that the sorting strategies move whole vectors."""
     channels = context.shape[-1]
     if implementation == "jnp" or not isinstance(channels, int):
         return 0
     return -channels % _VECTOR[context.dtype.itemsize]
-
-
-def _product(depth: Array, context: Array, ids: Array) -> Array:
-    """With zeros for the points that are dropped, whose NaN must not reach a gradient."""
-    kept = lambda x: jnp.where(ids[..., None] >= 0, segments.for_sums(x), 0)
-    return kept(depth[..., None]) * kept(context[:, :, None])
 
 
 _splat = Differentiable(
@@ -114,17 +109,13 @@ def lift_splat(
     given = jax.ShapeDtypeStruct((*located.shape, 3), jnp.int32)
     checks.shape(op, "cells", given, [*weights.shape, 3], why)
 
-    # Summing down image columns beats sorting, but only where they share their cells.
+    channels, points = rows.shape[-1], located.points
+    # Summing down image columns beats sorting where they share their cells, or rows are narrow.
     flat = located.collapse_z or located.grid[2] == 1
-    by_columns = not checks.deterministic(op, deterministic) and flat
-    points = located.points
-    if not isinstance(points, scatter.Plan) and rows.shape[-1] == 1:
-        # The kernels need channels to keep threads busy, and this product is as small as `depth`.
-        path: dict[str, Any] = dict(deterministic=deterministic, implementation=implementation)
-        pool = jax.vmap(lambda terms, ids: scatter.segment_sum(terms, ids, located.size, **path))
-        return located.unflatten(pool(_product(weights, rows, points), points).astype(rows.dtype))
+    narrow = isinstance(channels, int) and channels <= _NARROW
+    by_columns = not checks.deterministic(op, deterministic) and (flat or narrow)
     where = segments.plan_operands(points) if isinstance(points, scatter.Plan) else dict(ids=points)
-    channels, padding = rows.shape[-1], _padding(rows, implementation)
+    padding = 0 if _choose(by_columns, **where) == "columns" else _padding(rows, implementation)
     if padding:
         rows = jnp.pad(rows, [(0, 0)] * 4 + [(0, padding)])
     operands = dict(depth=weights, context=rows) | where

@@ -128,6 +128,17 @@ def test_ragged_sizes(dtype, channels, deterministic):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("copies", [9, 280])
+def test_enough_queries_for_larger_blocks(copies):
+    """Small calls are divided among more blocks. Copies of one must agree with it."""
+    arrays = draw(np.random.default_rng(4), LEVELS, 1, 131, 2, 7, 12)
+    assert_right(*arrays, implementation="cuda")
+    repeat = lambda arrays: [np.repeat(x, copies, 0) for x in arrays]
+    found = with_gradients(*repeat(arrays), implementation="cuda")
+    assert_close(found, repeat(with_gradients(*arrays, implementation="cuda")))
+
+
+@pytest.mark.gpu
 @pytest.mark.hostile
 def test_every_sample_on_the_same_pixels():
     value, locations, weights, d_out = draw(np.random.default_rng(4), [(4, 4)], 1, 128, 1, 8, 8)

@@ -36,6 +36,12 @@ def hostile_cells(rng, shape):
         ((1, 3, 33, 3, 5), 104, "bfloat16", "plan"),
         ((2, 1, 67, 6, 9), 1, "float64", "sort"),
         ((2, 1, 17, 18, 3), 3, "float64", "columns"),
+        ((2, 2, 37, 19, 5), 1, "float32", "columns"),
+        ((1, 2, 35, 3, 7), 4, "bfloat16", "columns"),
+        ((1, 1, 9, 5, 3), 13, "float32", "columns"),
+        ((1, 2, 67, 17, 21), 104, "float32", "columns"),  # so many strips are staged
+        ((1, 1, 67, 3, 41), 207, "bfloat16", "columns"),
+        ((1, 1, 9, 5, 3), 517, "float32", "columns"),
     ],
 )
 def test_lift_splat(shape, channels, dtype, mode):

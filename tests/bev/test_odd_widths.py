@@ -1,4 +1,4 @@
-"""`lift_splat` at widths that are not whole vectors, which it pads."""
+"""`lift_splat` at widths that are not whole vectors."""
 
 import jax
 import numpy as np
@@ -16,10 +16,12 @@ GRID = (7, 5, 2)
 @pytest.mark.parametrize(
     ("channels", "dtype"), [(81, "float32"), (12, "bfloat16"), (2, "float32"), (1, "bfloat16")]
 )
-def test_the_padding_does_not_show(implementation, channels, dtype):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_values_and_gradients(implementation, channels, dtype, deterministic):
     @jax.jit
     def run(depth, context, cells, d_pooled):
-        splat = lambda *x: bev.lift_splat(*x, cells, GRID, implementation=implementation)
+        options = dict(deterministic=deterministic, implementation=implementation)
+        splat = lambda *x: bev.lift_splat(*x, cells, GRID, **options)
         pooled, pull = jax.vjp(splat, depth, context)
         return pooled, *pull(d_pooled)
 
