@@ -9,6 +9,26 @@ __global__ void __launch_bounds__(kThreads) prepare_kernel(const __grid_constant
   prepare(layout);
 }
 
+// The same for far more rays than tiles, as in a frame of mostly sky. A warp takes a boundary, and
+// searches for its ray 32 ways at a time.
+__global__ void __launch_bounds__(kThreads)
+    prepare_by_search(const __grid_constant__ Layout layout) {
+  let_next_kernel_start();
+  apply_fills(layout);
+  const unsigned warp = global_thread() / kWarpSize, boundaries = layout.tiles + 1;
+  if (warp >= layout.batch * boundaries) return;
+  const int element = warp / boundaries, index = warp % boundaries;
+  const int at = index < layout.tiles ? index * kStride : layout.samples - 1;
+  unsigned slot = 0;
+  for (unsigned left = layout.rays; left > 1;) {
+    const unsigned step = ceil_div(left, kWarpSize), own = lane_id() * step;
+    const bool has_started = own < left && layout.run(element, slot + own).start <= at;
+    const unsigned skipped = (31 - __clz(__ballot_sync(kFullMask, has_started) | 1)) * step;
+    slot += skipped, left = min(step, left - skipped);
+  }
+  if (lane_id() == 0) write_boundary(layout, element, index, slot, layout.run(element, slot));
+}
+
 Layout describe(const Call& call, const Tensor& per_sample, const Tensor& plan, int groups) {
   const Tensor starts = call.input("starts");
   Layout layout = {};
@@ -63,6 +83,12 @@ int64_t preparing_threads(const Layout& layout) {
 }
 
 void launch_prepare(const Layout& layout, cudaStream_t stream) {
+  const int64_t rays = layout.batch * layout.rays;
+  const int64_t searching = layout.batch * (layout.tiles + 1) * kWarpSize;
+  if (layout.writes_plan && rays > std::max<int64_t>(1 << 19, 4 * searching)) {
+    const int64_t threads = std::max(searching, layout.filling_threads);
+    return launch(prepare_by_search, {blocks_for(threads, kThreads), kThreads}, stream, layout);
+  }
   launch(prepare_kernel, {blocks_for(preparing_threads(layout), kThreads), kThreads}, stream,
          layout);
 }

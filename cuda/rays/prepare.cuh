@@ -25,6 +25,12 @@ __device__ inline void apply(const Fill& fill) {
   }
 }
 
+__device__ inline void apply_fills(const Layout& layout) {
+  if (global_thread() >= layout.filling_threads) return;
+#pragma unroll 1
+  for (int i = 0; i < layout.fill_count; ++i) apply(layout.fills[i]);
+}
+
 // `slot` is the last whose run starts at or before the boundary.
 __device__ inline void write_boundary(const Layout& layout, int element, int index, int slot,
                                       Run run) {
@@ -62,10 +68,7 @@ __device__ inline void prepare(const Layout& layout) {
     first = slot ? from(run.start) : 0;
     end = from(slot + 1 < layout.rays ? layout.run(element, slot + 1).start : layout.samples);
   }
-  if (global_thread() < layout.filling_threads) {
-#pragma unroll 1
-    for (int i = 0; i < layout.fill_count; ++i) apply(layout.fills[i]);
-  }
+  apply_fills(layout);
   if (first < end) write_boundary(layout, element, first++, slot, run);
   // A long ray spans many boundaries, so the whole warp writes the rest of them.
   for (unsigned lanes = __ballot_sync(kFullMask, first < end); lanes; lanes &= lanes - 1) {

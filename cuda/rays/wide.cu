@@ -175,8 +175,8 @@ __global__ void __launch_bounds__(kThreads, occupancy<T>(3))
   }
 }
 
-// For rows that are not whole vectors. A block's rows are adjacent, so together they move through
-// shared memory as vectors. Their gradients take their place there.
+// For rows that are not multiples of 64 bytes. A block's rows are adjacent, so together they move
+// through shared memory as vectors. Their gradients take their place there.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     pull_back_staged(int width, Gradients<T> g, const int* owners, Divisor by_samples,
@@ -262,8 +262,7 @@ void accumulate_wide_backward(Call& call) {
                          call.output("d_weights").as<T>(), d_values.as<T>()};
     constexpr int kStagedBytes = 24 * 1024, kFewestRows = kThreads / kWarpSize;
     const int64_t row_bytes = values.dim(-1) * sizeof(T);
-    if (row_bytes % kVectorBytes && row_bytes <= kStagedBytes / kFewestRows &&
-        aligned({values, d_values})) {
+    if (row_bytes % 64 && row_bytes <= kStagedBytes / kFewestRows && aligned({values, d_values})) {
       int bits = 0;
       while ((kThreads >> bits) * row_bytes > kStagedBytes) ++bits;
       const int rows = kThreads >> bits;

@@ -82,6 +82,23 @@ def test_long_runs_of_empty_rays(name):
 
 
 @pytest.mark.gpu
+@pytest.mark.hostile
+def test_far_more_rays_than_samples():
+    """Each tile then searches for its first ray."""
+    rng, counts = np.random.default_rng(0), np.zeros(600_011, int)
+    hit = np.sort(rng.choice(len(counts), 500, replace=False))
+    counts[hit] = rng.choice([1, 2, 30, 2500], len(hit), p=[0.4, 0.3, 0.29, 0.01])
+    starts = np.cumsum(counts) - counts
+    samples = packed_samples(rng, starts[hit], counts[hit], counts.sum() + 4001)
+    run = lambda packing: COMPILED["render"](samples, packing, "cuda")
+    jax.block_until_ready(run(Packing(*rng.integers(-9, 2**14, (2, len(counts)), np.int32))))
+    results, gradients = run(Packing.from_counts(counts))
+    results = [x[hit] if len(x) == len(counts) else x for x in results]
+    assert_close(results, OPS["render"].expected(samples, starts[hit], counts[hit]))
+    assert_close(gradients, run(Packing.from_counts(counts[hit]))[1])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["render", "accumulate", "cumprod_backwards"])
 @pytest.mark.parametrize("shape", [(2500, 1), (333, 13), (3, 2041), (3, 2048), (3, 5003)])
 def test_dense_rays_of_any_length(name, shape):
