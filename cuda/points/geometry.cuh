@@ -46,11 +46,15 @@ struct Clouds {
   // For an index into all the clouds.
   __device__ int id(int64_t at) const { return ids ? ids[at] : 0; }
 
+  __device__ Point<T> as_given(int64_t cloud, int index) const {
+    const T* row = coordinates + cloud * size * dims + int64_t{index} * dims;
+    return {row[0], row[1], dims == 3 ? row[2] : T(0), index};
+  }
+
   __device__ Point<T> point(int64_t cloud, int index) const {
-    const int64_t at = cloud * size + index;
-    const T* row = coordinates + at * dims;
-    const Point<T> p = {row[0], row[1], dims == 3 ? row[2] : T(0), index};
-    const bool real = isfinite(p.x) && isfinite(p.y) && isfinite(p.z) && id(at) >= 0;
+    const Point<T> p = as_given(cloud, index);
+    const bool real =
+        isfinite(p.x) && isfinite(p.y) && isfinite(p.z) && id(cloud * size + index) >= 0;
     return real ? p : Point<T>::padding();
   }
 };

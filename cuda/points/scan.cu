@@ -6,7 +6,6 @@ namespace jax_ext::points {
 namespace {
 
 constexpr int kThreads = 128, kWarps = kThreads / kWarpSize;
-constexpr int kAtOnce = 4;        // points that a lane loads before it waits for any
 constexpr int kMostSharers = 16;  // warps that divide a cloud in `scan_nearest`
 
 template <typename T>
@@ -32,7 +31,8 @@ struct Query {
   template <bool kBall>
   __device__ Key<T> key(const Clouds<T>& clouds, uint32_t i, uint32_t end) const {
     const uint32_t read = min(i, end - 1);
-    const Point<T> p = clouds.point(cloud, read);
+    // A ball's limit is finite, so it leaves out padding by itself.
+    const Point<T> p = kBall ? clouds.as_given(cloud, read) : clouds.point(cloud, read);
     const T apart = distance(point, p);
     const bool allowed = may_take(p.index, clouds.id(cloud * clouds.size + read));
     return i < end && allowed && (!kBall || apart < limit) ? Key<T>::of(kBall ? 0 : apart, i)
@@ -44,6 +44,7 @@ struct Query {
 template <typename T, typename KeyAt>
 __device__ void select(uint32_t begin, uint32_t end, KeyAt key_at, int k, int* indices,
                        T* distances, int64_t at) {
+  constexpr int kAtOnce = 8;  // points that a lane loads before it waits for any
   Shortlist<T> shortlist;
   for (int64_t done = 0; done < k; done += kWarpSize) {
     if (done > 0 && !shortlist.is_full()) end = begin;
@@ -52,25 +53,32 @@ __device__ void select(uint32_t begin, uint32_t end, KeyAt key_at, int k, int* i
       Key<T> keys[kAtOnce];
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j) keys[j] = key_at(first + j * kWarpSize + lane_id());
+      bool is_wanted = false;
 #pragma unroll
-      for (int j = 0; j < kAtOnce; ++j) shortlist.offer(keys[j], true);
+      for (const Key<T>& key : keys) is_wanted |= shortlist.wants(key);
+      if (!__any_sync(kFullMask, is_wanted)) continue;
+#pragma unroll
+      for (const Key<T>& key : keys) shortlist.offer(key, true);
     }
     shortlist.write(indices, distances, at + done);
   }
 }
 
-// A warp searches one of the `parts` of a cloud for one query. The results are [query, part, k].
+// A warp searches one of the `parts` of a cloud for one query. Adjacent warps take the same part,
+// and so find it in L1. The results are [query, part, k].
 template <typename T, bool kBall>
 __global__ void __launch_bounds__(kThreads)
     scan_parts(Clouds<T> clouds, Search<T> search, unsigned parts) {
   let_next_kernel_start();
-  const int64_t warp = global_thread() / kWarpSize, at = warp / parts, part = warp - at * parts;
-  if (at >= clouds.count * search.queries.size) return;
+  const int64_t warp = global_thread() / kWarpSize, queries = clouds.count * search.queries.size;
+  const int64_t part = warp / queries, at = warp - part * queries;
+  if (part >= parts) return;
   const Query<T> query(search, at);
   const uint32_t length = ceil_div<uint32_t>(clouds.size, parts), begin = part * length;
   const uint32_t end = min(begin + length, static_cast<uint32_t>(clouds.size));
   const auto key_at = [&](uint32_t i) { return query.template key<kBall>(clouds, i, end); };
-  select(begin, end, key_at, search.k, search.indices, search.distances, warp * search.k);
+  select(begin, end, key_at, search.k, search.indices, search.distances,
+         (at * parts + part) * search.k);
 }
 
 // A warp merges the lists of one query.
@@ -94,7 +102,7 @@ __global__ void __launch_bounds__(kThreads)
 template <typename T, int kSharers>
 __global__ void __launch_bounds__(std::max(kThreads, kSharers* kWarpSize))
     scan_balls(Clouds<T> clouds, Search<T> search) {
-  constexpr int kStep = kAtOnce * kWarpSize;
+  constexpr int kAtOnce = kSharers > 1 && sizeof(T) == 4 ? 8 : 4, kStep = kAtOnce * kWarpSize;
   __shared__ int counts[2][kSharers];
   const int64_t at = global_thread() / (kSharers * kWarpSize);
   if (at >= clouds.count * search.queries.size) return;
@@ -134,8 +142,8 @@ __global__ void __launch_bounds__(std::max(kThreads, kSharers* kWarpSize))
     indices[slot] = -1;
 }
 
-// For k = 1 with no ids or exclusions, as in Chamfer distance. Each lane has a query, and the
-// block's warps divide the cloud.
+// For k = 1 with no ids or exclusions, as in Chamfer distance. Each lane has a query. The warps
+// of the blocks along y divide the cloud, and the results are [query, y].
 template <typename T>
 __global__ void __launch_bounds__(kMostSharers* kWarpSize)
     scan_nearest(Clouds<T> clouds, Search<T> search) {
@@ -150,12 +158,13 @@ __global__ void __launch_bounds__(kMostSharers* kWarpSize)
   };
   T least = kInfinity<T>;
   int index = kNoIndex;
-  Point<T> coming = read(threadIdx.x);
-  for (int first = warp * kWarpSize; first < clouds.size; first += blockDim.x) {
+  const int own = blockIdx.y * blockDim.x + warp * kWarpSize, stride = gridDim.y * blockDim.x;
+  Point<T> coming = read(own + lane_id());
+  for (int first = own; first < clouds.size; first += stride) {
     __syncwarp();
     staged[warp][lane_id()] = coming;
     __syncwarp();
-    coming = read(first + blockDim.x + lane_id());
+    coming = read(first + stride + lane_id());
 #pragma unroll 16
     for (int i = 0; i < kWarpSize; ++i) {
       const Point<T> p = staged[warp][i];
@@ -169,10 +178,23 @@ __global__ void __launch_bounds__(kMostSharers* kWarpSize)
   for (int w = 1; w < blockDim.x / kWarpSize; ++w) {
     if (nearest[w][lane_id()] < best) best = nearest[w][lane_id()];
   }
-  const int64_t at = cloud * search.queries.size + row;
+  const int64_t at = (cloud * search.queries.size + row) * gridDim.y + blockIdx.y;
   const bool found = query.index != kNoIndex && best.index != kNoIndex;
   if (search.indices) search.indices[at] = found ? static_cast<int>(best.index) : -1;
   if (search.distances) search.distances[at] = found ? from_bits(best.score) : kInfinity<T>;
+}
+
+// `start(each)` launches a kernel that writes a list for each query and part.
+template <typename T, typename Start>
+void search_in_parts(Call& call, const Search<T>& search, unsigned parts, Start start) {
+  if (parts == 1) return start(search);
+  const int64_t queries = search.queries.count * search.queries.size;
+  Search<T> each = search;
+  each.indices = call.workspace.take<int>(queries * parts * search.k);
+  each.distances = call.workspace.take<T>(queries * parts * search.k);
+  start(each);
+  launch(merge_parts<T>, overlapping({blocks_for(queries, kWarps), kThreads}), call.stream,
+         each.indices, each.distances, search, parts);
 }
 
 template <typename T>
@@ -183,16 +205,23 @@ void scan(Call& call, const Clouds<T>& clouds, const Search<T>& search) {
   const int64_t balanced = std::sqrt(clouds.size / search.k);
   const int64_t most = std::min({kWantedWarps / queries, balanced, clouds.size / 512});
   const unsigned parts = std::max<int64_t>(most, 1);
-  Search<T> each = search;
-  if (parts > 1) {
-    each.indices = call.workspace.take<int>(queries * parts * search.k);
-    each.distances = call.workspace.take<T>(queries * parts * search.k);
-  }
-  launch(search.limits ? scan_parts<T, true> : scan_parts<T, false>,
-         {blocks_for(queries * parts, kWarps), kThreads}, call.stream, clouds, each, parts);
-  if (parts == 1) return;
-  launch(merge_parts<T>, overlapping({blocks_for(queries, kWarps), kThreads}), call.stream,
-         each.indices, each.distances, search, parts);
+  search_in_parts(call, search, parts, [&](const Search<T>& each) {
+    launch(search.limits ? scan_parts<T, true> : scan_parts<T, false>,
+           {blocks_for(queries * parts, kWarps), kThreads}, call.stream, clouds, each, parts);
+  });
+}
+
+// For `blocks` warps of queries.
+template <typename T>
+void find_nearest(Call& call, const Clouds<T>& clouds, const Search<T>& search, int64_t blocks) {
+  const int64_t wanted = std::min(8192 / blocks, clouds.size / (2 * kWarpSize));
+  const unsigned warps = std::clamp<int64_t>(wanted, 1, kMostSharers);
+  const unsigned parts =
+      std::max<int64_t>(std::min(2 * kPlannedMultiprocessors / blocks, clouds.size / 2048), 1);
+  search_in_parts(call, search, parts, [&](const Search<T>& each) {
+    launch(scan_nearest<T>, {dim3(blocks_for(blocks, 1).x, parts), warps * kWarpSize}, call.stream,
+           clouds, each);
+  });
 }
 
 }  // namespace
@@ -208,18 +237,16 @@ bool try_scan(Call& call, const Clouds<T>& clouds, const Search<T>& search) {
     return true;
   }
   const double pairs = 1.0 * queries * clouds.size;
-  const bool is_small = clouds.size <= 1024 || (clouds.size <= 8192 && pairs <= 1 << 27);
-  if (!search.limits && search.k == 1 && is_plain && is_small) {
-    const int64_t blocks = clouds.count * ceil_div(search.queries.size, kWarpSize);
-    const int64_t wanted = std::min(8192 / blocks, clouds.size / (2 * kWarpSize));
-    const unsigned warps = std::clamp<int64_t>(wanted, 1, kMostSharers);
-    launch(scan_nearest<T>, {blocks_for(blocks, 1), warps * kWarpSize}, call.stream, clouds,
-           search);
-    return true;
-  }
+  const int64_t blocks = clouds.count * ceil_div(search.queries.size, kWarpSize);
+  const bool is_small = clouds.size <= 1024 || 1.0 * clouds.size * blocks * kWarpSize <= 1 << 27;
+  if (!search.limits && search.k == 1 && is_plain && is_small &&
+      (clouds.size <= 8192 || search.queries.size >= 8))
+    return find_nearest(call, clouds, search, blocks), true;
   // Building a tree takes as long as 100 scans of the cloud, and at least as long as 2^23 pairs.
+  // With short lists, a scan of twice as many still beats a tree that needs a large sort.
   const int passes = ceil_div(search.k, kWarpSize);
-  if (search.queries.size * passes <= 100 || pairs * passes <= 1 << 23)
+  const bool is_quick = !is_ball && search.k <= 8 && clouds.count * clouds.size > 4096;
+  if (search.queries.size * passes <= 100 || pairs * passes <= 1 << (is_quick ? 24 : 23))
     return scan(call, clouds, search), true;
   if (!is_ball || queries > 512 || pairs > 1 << 26) return false;
   launch(scan_balls<T, kWarpSize>, {blocks_for(queries, 1), kWarpSize * kWarpSize}, call.stream,

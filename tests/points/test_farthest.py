@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax_ext import points
 from tests.points import oracles
 from tests.points.clouds import HARD, lattice, ragged_ids
-from tests.support import assert_close, both_paths, data_path
+from tests.support import assert_close, both_paths, data_path, precision_of
 
 
 def check(cloud, n, implementation, **options):
@@ -60,6 +60,18 @@ def test_rounds_of_several_picks_keep_the_sequential_order(count, side):
     cloud = rng.integers(side, size=(count, 3)).astype(np.float32)
     check(cloud, 600, "cuda")
     check(cloud, 200, "cuda", batch=ragged_ids(rng, count))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("clouds", "count", "dtype"), [(1, 1_200_001, "float32"), (7, 50_001, "float64")]
+)
+def test_few_picks_from_more_points_than_registers_hold(clouds, count, dtype):
+    batch = np.random.default_rng(count).integers(1000, size=(clouds, count, 3)).astype(dtype)
+    batch[:, 3::17] = np.nan
+    with precision_of(dtype):
+        found = jax.vmap(lambda x: points.farthest_points(x, 9, implementation="cuda"))(batch)
+    assert_close(found, np.stack([oracles.farthest_points(cloud, 9) for cloud in batch]))
 
 
 @both_paths

@@ -56,8 +56,14 @@ def test_balls_on_ragged_sizes(count, dims, k, implementation):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("queries", "count", "k"),
-    [(3, 70_001, 33), (130, 40_001, 33), (4200, 2049, 33), (1100, 8201, 1), (1100, 131, 1)],
-    ids=["scan in parts", "a block for each ball", "tree", "tree for one", "scan for one"],
+    [
+        pytest.param(3, 70_001, 33, id="scan in parts"),
+        pytest.param(130, 70_001, 33, id="a block for each ball"),
+        pytest.param(4200, 2049, 33, id="tree"),
+        pytest.param(4200, 33_001, 1, id="tree for one"),
+        pytest.param(1100, 131, 1, id="scan for one"),
+        pytest.param(37, 20_001, 1, id="scan for one in parts"),
+    ],
 )
 def test_each_method_of_the_kernels(queries, count, k):
     rng, some = np.random.default_rng(count), slice(100)
