@@ -35,9 +35,22 @@ __global__ void __launch_bounds__(kTileThreads)
   tile.load([&](int i) { return i < rows ? Box<T>::read(a + i * kFields) : Box<T>::padding(); },
             [&](int i) { return i < columns ? Box<T>::read(b + i * kFields) : Box<T>::padding(); });
   const bool has_pairs = tile.own_row() < rows && tile.own_word() * 32 < columns;
-  tile.for_pairs(has_pairs ? tile.near_columns() : 0, [&](int row, int column) {
-    const T found = Overlap<T>(tile.rows[row], tile.columns[column], volume).iou();
-    if (found > 0) iou[int64_t{row} * m + column] = found;
+  const uint32_t near = has_pairs ? tile.near_columns() : 0;
+  const auto write = [&](T* to, const Box<T>& row, const Box<T>& column) {
+    const T found = Overlap<T>(row, column, volume).iou();
+    if (found > 0) *to = found;
+  };
+  // Where nearly all pairs are near, a queue would only cost time.
+  if (__syncthreads_count(__popc(near) >= 28) > rows * kTileWords * 7 / 8) {
+    const int column = threadIdx.x % kTileColumns;
+    const Box<T> own = tile.columns[column];
+    for (int row = threadIdx.x / kTileColumns; row < rows; row += kTileThreads / kTileColumns) {
+      write(iou + int64_t{row} * m + column, tile.rows[row], own);
+    }
+    return;
+  }
+  tile.for_pairs(near, [&](int row, int column) {
+    write(iou + int64_t{row} * m + column, tile.rows[row], tile.columns[column]);
   });
 }
 

@@ -8,7 +8,7 @@
 namespace jax_ext::fields {
 namespace {
 
-constexpr int kPointsPerThread = 4;
+constexpr int kTurns = 4;       // the most points that a thread takes
 constexpr int kGroupWidth = 8;  // columns of the encoding: one sector in float32
 
 // Without `kGeneral`, it gives only the plain, linear encoding.
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads)
   const int terms = kGeneral ? layout.terms : 1;
   table += slot.table_offset;
   encoded += slot.table * points.count * terms * layout.width();
-  for (int turn = 0; turn < kPointsPerThread; ++turn) {
+  for (int turn = 0; turn < kTurns && turn * pairs < layout.points_per_block; ++turn) {
     const unsigned place =
         slot.first_point + turn * pairs + (threadIdx.x >> (1 + layout.group_bits));
     const bool active = slot.exists && place < points.count;
@@ -78,8 +78,9 @@ void hash_encode(Call& call) {
     dispatch_shape<4>(positions.dim(-1), table, encoded, [&](auto d, auto v) {
       constexpr int D = decltype(d)::value, V = decltype(v)::value;
       const int group_bits = bits_for(std::min<int>(kGroupWidth, encoded.dim(-1)) / V) - 1;
+      const int turns = encoded.size() / V <= 1 << 17 ? 1 : kTurns;  // few threads would only wait
       const Layout layout =
-          make_layout(call, table, V, group_bits, (kThreads / 2 >> group_bits) * kPointsPerThread);
+          make_layout(call, table, V, group_bits, (kThreads / 2 >> group_bits) * turns);
       launch(layout.is_general() ? interpolate<T, D, V, true> : interpolate<T, D, V, false>,
              {layout.blocks(call.batch(), 2), kThreads}, call.stream, layout, table.as<T>(),
              points_of<Acc<T>, D>(call), encoded.as<Acc<T>>());

@@ -28,7 +28,7 @@ from jax_ext.fields import _hash_reference
 _MOST_LEVELS, _BINS = 256, 2**18  # as in cuda/fields/
 _FEWEST_TO_SORT = 2**17
 _FEWEST_LEVELS_TO_SORT = 3
-_CELLS_PER_POINT = 3  # as in cuda/fields/hash_spread.cu
+_POINTS_PER_CELL = 8  # from which a sort repays itself even on few levels
 _MOST_RESOLUTION = 2**24
 _ROW_ALIGNMENT = 8  # of each level of a packed table, so that it starts on a 32-byte sector
 
@@ -87,8 +87,8 @@ def _spread_strategy(
 ) -> str:
     order = _order(batch, positions, rows * encoded.shape[-1], coherent, deterministic)
     count, dimensions = positions.shape
-    if _few_levels(resolutions) and min(resolutions) ** dimensions > _CELLS_PER_POINT * count:
-        order = "given"  # the points share no vertices, so sorting them spares no atomics
+    if _few_levels(resolutions) and min(resolutions) ** dimensions > count / _POINTS_PER_CELL:
+        order = "given"  # the points share few vertices, so sorting them spares too few atomics
     return "fixed point" if deterministic and order != "stably sorted" else order
 
 
