@@ -136,11 +136,16 @@ def measure(wave: dict[str, futures.Future]) -> Iterator[Row]:
     yield from (_row(name, *parts) for name, parts in ready.items())
 
 
+def _is_disturbed(row: Row) -> bool:
+    """Whether XLA's autotuner ran on the GPU during the timing."""
+    return any("RedzoneAllocator" in name for name in row.get("kernels", ()))
+
+
 def run(chosen: dict[str, Case], seconds: float, jobs: int) -> Iterator[list[Row]]:
     """Compiles and times in turns, since XLA tunes on the GPU while it compiles.
 
     A long compilation is not waited for, and may disturb a timing. So a case that is too slow is
-    timed again in the next wave, and that verdict stands.
+    timed again in the next wave, and that verdict stands unless the autotuner shows in it.
     """
     deadline, waiting = time.monotonic() + seconds, iter(chosen.items())
     pool, compiling = futures.ThreadPoolExecutor(jobs), {}
@@ -160,7 +165,8 @@ def run(chosen: dict[str, Case], seconds: float, jobs: int) -> Iterator[list[Row
             rows = list(measure({n: f for n, f in wave.items() if not f.cancelled()}))
         settled = []
         for row in rows:
-            if doubted.pop(row["case"], None) or row["verdict"] not in ("cliff", "width"):
+            is_final = doubted.pop(row["case"], None) and not _is_disturbed(row)
+            if is_final or row["verdict"] not in ("cliff", "width"):
                 settled.append(row)
             else:
                 doubted[row["case"]], compiling[row["case"]] = row, wave[row["case"]]

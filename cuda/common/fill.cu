@@ -27,18 +27,25 @@ __global__ void fill_vectors(Fills fills) {
       for (int64_t i = max(first, int64_t{0}); i < min(end, fill.bytes); ++i) data[i] = fill.value;
     }
   }
+  if (blockIdx.x == 0) wait_for_previous_kernel();  // so that this one ends last
 }
 
-}  // namespace
-
-void fill_together(std::initializer_list<Fill> fills, cudaStream_t stream) {
+void launch_fills(std::initializer_list<Fill> fills, bool overlaps, cudaStream_t stream) {
   require(fills.size() <= kMostFills, "too many buffers to fill at once");
   Fills all = {};
   std::copy(fills.begin(), fills.end(), all.each);
   int64_t longest = 0;
   for (const Fill& fill : fills) longest = std::max(longest, fill.bytes);
   const dim3 blocks = blocks_for(longest + kVectorBytes - 1, kThreads * kVectorBytes);
-  launch(fill_vectors, {blocks, kThreads}, stream, all);
+  launch(fill_vectors, {blocks, kThreads, 0, overlaps}, stream, all);
 }
+
+}  // namespace
+
+void fill_together(std::initializer_list<Fill> fills, cudaStream_t stream) {
+  launch_fills(fills, false, stream);
+}
+
+void fill_meanwhile(const Fill& fill, cudaStream_t stream) { launch_fills({fill}, true, stream); }
 
 }  // namespace jax_ext

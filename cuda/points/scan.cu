@@ -237,6 +237,11 @@ bool try_scan(Call& call, const Clouds<T>& clouds, const Search<T>& search) {
     return true;
   }
   const double pairs = 1.0 * queries * clouds.size;
+  if (is_ball && queries <= 512 && pairs <= 1 << 26 && (queries > 100 || clouds.size <= 1 << 16)) {
+    launch(scan_balls<T, kWarpSize>, {blocks_for(queries, 1), kWarpSize * kWarpSize}, call.stream,
+           clouds, search);
+    return true;
+  }
   const int64_t blocks = clouds.count * ceil_div(search.queries.size, kWarpSize);
   const bool is_small = clouds.size <= 1024 || 1.0 * clouds.size * blocks * kWarpSize <= 1 << 27;
   if (!search.limits && search.k == 1 && is_plain && is_small &&
@@ -246,12 +251,9 @@ bool try_scan(Call& call, const Clouds<T>& clouds, const Search<T>& search) {
   // With short lists, a scan of twice as many still beats a tree that needs a large sort.
   const int passes = ceil_div(search.k, kWarpSize);
   const bool is_quick = !is_ball && search.k <= 8 && clouds.count * clouds.size > 4096;
-  if (search.queries.size * passes <= 100 || pairs * passes <= 1 << (is_quick ? 24 : 23))
-    return scan(call, clouds, search), true;
-  if (!is_ball || queries > 512 || pairs > 1 << 26) return false;
-  launch(scan_balls<T, kWarpSize>, {blocks_for(queries, 1), kWarpSize * kWarpSize}, call.stream,
-         clouds, search);
-  return true;
+  if (search.queries.size * passes > 100 && pairs * passes > 1 << (is_quick ? 24 : 23))
+    return false;
+  return scan(call, clouds, search), true;
 }
 
 template bool try_scan(Call&, const Clouds<float>&, const Search<float>&);

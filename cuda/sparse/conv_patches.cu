@@ -157,15 +157,21 @@ bool try_tile(Call& call, const LayerSizes& sizes, int64_t groups) {
   const Route route(call);
   const int64_t tiles = ceil_div(sizes.outputs, kColumns);
   const int64_t steps = ceil_div(route.taps, kStepTaps) * ceil_div(sizes.inputs, kStepChannels);
+  const bool has_many_taps = route.taps > kMaskBits;
+  const int64_t wanted_warps = (has_many_taps ? 32 : 16) * kPlannedMultiprocessors;
   int warps = 1;
   while (warps < Tile<kColumns>::kMostWarps && 2 * warps <= steps &&
-         2 * warps * groups * tiles <= 16 * kPlannedMultiprocessors) {
+         2 * warps * groups * tiles <= wanted_warps) {
     warps *= 2;
   }
   // Beyond these, the other kernels repay their launches. They do so sooner if the taps are too few
   // to split and they can store whole vectors.
-  const int64_t most_steps = route.taps <= kMaskBits && sizes.outputs % 8 == 0 ? 20'000 : 100'000;
-  if (steps > 32 * warps || groups * tiles * steps > most_steps) return false;
+  const int64_t most_steps = !has_many_taps && sizes.outputs % 8 == 0 ? 20'000 : 100'000;
+  const bool is_long = steps > 32 * warps || groups * tiles * steps > most_steps;
+  // Split-K would pad a few channels to a whole step for each tap.
+  const bool spares_padding =
+      has_many_taps && sizes.inputs <= 8 && groups * tiles <= 8 * kPlannedMultiprocessors;
+  if (is_long && !spares_padding) return false;
   return try_in_float32(call, [&](auto tag) {
     using T = typename decltype(tag)::type;
     const Grid grid = {dim3(groups, tiles), dim3(warps * kWarpSize),

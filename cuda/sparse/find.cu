@@ -46,6 +46,8 @@ void sparse_validity(Call& call) {
   const RowValidity validity = {call.output("valid").as<bool>(),
                                 call.output("duplicates").as<int32_t>()};
   index_rows(call, call.aligned_input("coords"), Shape(call, "shape"), validity);
+  if (const Tensor zeros = call.output("zeros"))
+    fill_meanwhile({zeros.data, zeros.bytes(), 0}, call.stream);
 }
 JAX_EXT_HANDLER(sparse_validity);
 

@@ -14,6 +14,8 @@ namespace {
 // Rows are sorted within windows, whose features stay in L2 while the convolution gathers them.
 constexpr int kWindowRows = 1 << 18;
 constexpr int kTogether = 3;  // look-ups along x that a thread has in flight
+// Up to these counts, a thread for each row would leave most of the GPU idle.
+constexpr int kMostRowsByWarps = 1 << 13, kMostRowsByMasks = 1 << 15;
 
 // One direction of the map: `geometry` leads from each row's cell to the `sources` that it reads.
 struct Direction {
@@ -117,21 +119,58 @@ __device__ uint32_t likely_taps(const Geometry& geometry, const CellFilter& filt
   return used;
 }
 
+// The same from a warp, whose lanes take a tap each.
+__device__ uint32_t likely_taps_of_warp(const Geometry& geometry, const CellFilter& filter,
+                                        const KeyLayout& layout, const Cell& cell) {
+  uint32_t used = 0;
+#pragma unroll 2
+  for (int tap = lane_id(); tap < geometry.taps; tap += kWarpSize) {
+    const Cell source = geometry.output(cell, tap);
+    const uint32_t likely = filter.may_hold_four(source) >> (source.at[2] & 3);
+    used |= (likely & geometry.out_shape.holds(source)) << layout.bit_of_tap[tap];
+  }
+  return __reduce_or_sync(kFullMask, used);
+}
+
+// `kLanes` threads take a row: one, or a warp where the rows are too few to fill the GPU.
+template <int kLanes>
 __global__ void __launch_bounds__(kItemThreads, 4)
     make_keys(Direction direction, const __grid_constant__ KeyLayout layout, uint32_t* keys,
               int32_t* rows) {
   wait_for_previous_kernel();  // which indexes the sources
-  const Item item = this_item(direction.rows);
+  Item item = this_item(int64_t{direction.rows} * kLanes);
+  item.index /= kLanes;
   if (item.index >= direction.rows) return;
   const int64_t at = item.sample * direction.rows + item.index;
   const Cell cell = direction.cells[at];
   const bool valid = direction.valid ? direction.valid[at] : direction.geometry.shape.holds(cell);
   const CellFilter filter = direction.sources.filter.of_sample(item.sample);
-  uint32_t used = valid ? likely_taps(direction.geometry, filter, layout, cell) : 0;
+  uint32_t used = !valid       ? 0
+                  : kLanes > 1 ? likely_taps_of_warp(direction.geometry, filter, layout, cell)
+                               : likely_taps(direction.geometry, filter, layout, cell);
+  if (threadIdx.x % kLanes) return;
   used &= (1u << layout.tap_bits) - 1;
   keys[at] = layout.key(item.sample, item.index, used);
   rows[at] = item.index;
 }
+
+// The row that the sort put in a place, and the key bits of the taps to look up for it.
+struct Place {
+  uint32_t used;
+  int32_t row;
+
+  __device__ Place(const Direction& direction, const KeyLayout& layout, const uint32_t* keys,
+                   const int32_t* order, int64_t sample, int64_t place) {
+    const bool real = place < direction.rows;
+    const int64_t first = sample * direction.rows;
+    used = real ? layout.used(keys[first + place]) : 0;
+    // Under a short key, a row with no neighbour looks like padding.
+    if (real && !used && direction.own_tap >= 0 && direction.valid[first + order[first + place]]) {
+      used = 1u << layout.bit_of_tap[direction.own_tap];
+    }
+    row = used ? order[first + place] : 0;
+  }
+};
 
 // `kWidth` is the kernel's size along x, or 0 for any.
 template <int kWidth>
@@ -144,12 +183,7 @@ __global__ void __launch_bounds__(kItemThreads, 4)
   if (place - lane_id() >= rows) return;
   const bool real = place < rows;
   const int64_t first = sample * rows;
-  uint32_t used = real ? layout.used(keys[first + place]) : 0;
-  // Under a short key, a row with no neighbour looks like padding.
-  if (real && !used && direction.own_tap >= 0 && direction.valid[first + order[first + place]]) {
-    used = 1u << layout.bit_of_tap[direction.own_tap];
-  }
-  const int32_t row = used ? order[first + place] : 0;
+  const auto [used, row] = Place(direction, layout, keys, order, sample, place);
   const Cell cell = direction.cells[first + row];
   const CellTable index = direction.sources.table.of_sample(sample);
   const Cell* cells = direction.sources.cells + sample * direction.sources.count;
@@ -208,6 +242,49 @@ __global__ void __launch_bounds__(kItemThreads, 4)
   if (tap % kMaskBits) write_mask();
 }
 
+// The same for few rows. A block takes one mask, and its warps divide that mask's taps.
+__global__ void __launch_bounds__(kItemThreads)
+    write_route_by_masks(Direction direction, const __grid_constant__ KeyLayout layout,
+                         const uint32_t* keys, const int32_t* order, int32_t* table,
+                         uint32_t* masks) {
+  constexpr int kWarps = kItemThreads / kWarpSize, kOwn = kMaskBits / kWarps;
+  __shared__ uint32_t of_warps[kWarps];
+  const int rows = direction.rows, taps = direction.geometry.taps, warp = threadIdx.x / kWarpSize;
+  const unsigned groups = mask_groups(rows), sample = blockIdx.x / groups;
+  const int place = blockIdx.x % groups * kGroupRows + lane_id();
+  const int first_tap = blockIdx.y * kMaskBits + warp * kOwn;
+  wait_for_previous_kernel();  // the last of the sort
+  const auto [used, row] = Place(direction, layout, keys, order, sample, place);
+  const Cell cell = direction.cells[int64_t{sample} * rows + row];
+
+  bool wanted[kOwn];
+  Cell queries[kOwn];
+  int32_t sources[kOwn];
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    const int tap = first_tap + i;
+    wanted[i] = tap < taps && tap != direction.own_tap && used >> layout.bit_of_tap[tap] & 1;
+    queries[i] = wanted[i] ? direction.geometry.output(cell, tap) : cell;
+  }
+  const RowIndex& index = direction.sources;
+  index.table.of_sample(sample).find_each(queries, wanted,
+                                          index.cells + int64_t{sample} * index.count, sources);
+  uint32_t found = 0;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    const int tap = first_tap + i;
+    if (tap == direction.own_tap && used) sources[i] = row;
+    if (tap < taps && place < rows)
+      table[(int64_t{sample} * taps + tap) * rows + place] = sources[i];
+    found |= uint32_t{sources[i] >= 0} << tap % kMaskBits;
+  }
+  found = __reduce_or_sync(kFullMask, found);
+  if (lane_id() == 0) of_warps[warp] = found;
+  __syncthreads();
+  found = __reduce_or_sync(kFullMask, of_warps[lane_id() % kWarps]);
+  if (threadIdx.x == 0) masks[int64_t{blockIdx.x} * gridDim.y + blockIdx.y] = found;
+}
+
 void build_route(Call& call, const Direction& direction, const std::string& prefix) {
   require(direction.geometry.taps <= kMaxTaps, "the kernel has too many taps");
   Workspace scratch = call.workspace;
@@ -216,12 +293,23 @@ void build_route(Call& call, const Direction& direction, const std::string& pref
   int32_t *rows = scratch.take<int32_t>(count),
           *order = call.output(prefix + "order").as<int32_t>();
   const KeyLayout layout(direction.geometry, call.batch(), direction.rows, direction.own_tap >= 0);
-  const Grid grid = overlapping(item_grid(call.batch(), direction.rows));
-  launch(make_keys, grid, call.stream, direction, layout, keys, rows);
+  const int lanes = count <= kMostRowsByWarps ? kWarpSize : 1;
+  launch(lanes > 1 ? make_keys<kWarpSize> : make_keys<1>,
+         overlapping(item_grid(call.batch(), int64_t{direction.rows} * lanes)), call.stream,
+         direction, layout, keys, rows);
   sort_pairs(keys, sorted_keys, rows, order, count, layout.bits, scratch, call.stream);
-  launch(direction.geometry.axes[2].kernel == 3 ? write_route<3> : write_route<0>, grid,
-         call.stream, direction, layout, sorted_keys, order,
-         call.output(prefix + "table").as<int32_t>(), call.output(prefix + "masks").as<uint32_t>());
+  const auto write = [&](auto kernel, const Grid& grid) {
+    launch(kernel, overlapping(grid), call.stream, direction, layout, sorted_keys, order,
+           call.output(prefix + "table").as<int32_t>(),
+           call.output(prefix + "masks").as<uint32_t>());
+  };
+  if (count <= kMostRowsByMasks) {
+    const dim3 blocks(call.batch() * mask_groups(direction.rows),
+                      mask_words(direction.geometry.taps));
+    return write(write_route_by_masks, {blocks, kItemThreads});
+  }
+  write(direction.geometry.axes[2].kernel == 3 ? write_route<3> : write_route<0>,
+        item_grid(call.batch(), direction.rows));
 }
 
 void sparse_link(Call& call) {

@@ -47,12 +47,11 @@ struct Slice {
   }
 };
 
-// NaN wins, and a tie goes to the lowest row.
+// NaN wins, and a tie goes to the lowest row. This has no branch, since lanes would diverge.
 template <typename A>
 __device__ bool beats(A value, int32_t row, A best, int32_t winner) {
-  if (winner < 0) return true;
-  if (best != best) return value != value && row < winner;
-  return !(value <= best) || (value == best && row < winner);
+  const bool was_nan = best != best, ties = (value == best) | (was_nan & (value != value));
+  return (winner < 0) | (!was_nan & !(value <= best)) | (ties & (row < winner));
 }
 
 // `winners` [samples, rows, channels] is for max, `counts` [samples, rows] for mean; either is
@@ -74,8 +73,9 @@ __global__ void __launch_bounds__(kItemThreads, kTogether == 1 && N * sizeof(Acc
     for (int i = 0; i < N; ++i) {
       if (!kMax) {
         result[i] += values[i];
-      } else if (beats(values[i], source, result[i], winner[i])) {
-        result[i] = values[i], winner[i] = source;
+      } else {
+        const bool wins = beats(values[i], source, result[i], winner[i]);
+        result[i] = wins ? values[i] : result[i], winner[i] = wins ? source : winner[i];
       }
     }
   });

@@ -4,9 +4,11 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
-from jax_ext._core.kernel import Kernel, Shapes
+from jax_ext._core.kernel import Arrays, Kernel, Shapes
 from jax_ext.sparse import _cells_reference as reference
+from jax_ext.sparse._geometry import Ints
 from jax_ext.sparse._route import BACK, route_shapes
 
 # For each of `queries`, the first row of `coords` that holds its cell, or -1.
@@ -17,12 +19,19 @@ find = Kernel(
 )
 
 
-def _validity_shapes(coords: Any, **_: Any) -> Shapes:
-    return {"valid": (coords.shape[:1], jnp.bool_), "duplicates": ((), jnp.int32)}
+def _validity_shapes(coords: Any, like: Any = None, cells: int = 0, **_: Any) -> Shapes:
+    zeros = None if like is None else ((cells, like.shape[1]), like.dtype)
+    return {"valid": (coords.shape[:1], jnp.bool_), "duplicates": ((), jnp.int32), "zeros": zeros}
 
 
-# Which rows are inside the grid and the first in their cell, and how many others are inside.
-validity = Kernel("sparse_validity", _validity_shapes, reference.validity)
+def _validity(coords: Array, shape: Ints, like: Array | None = None, cells: int = 0) -> Arrays:
+    zeros = {} if like is None else {"zeros": jnp.zeros_like(like, shape=(cells, like.shape[1]))}
+    return reference.validity(coords, shape) | zeros
+
+
+# Which rows are inside the grid and the first in their cell, and how many others are inside. With
+# `like`, it also gives `cells` such rows of zeros, whose writing hides the time of the look-ups.
+validity = Kernel("sparse_validity", _validity_shapes, _validity, optional=["zeros"])
 
 
 def _outputs_shapes(coords: Any, capacity: int, **_: Any) -> Shapes:

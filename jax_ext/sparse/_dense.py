@@ -80,11 +80,12 @@ def to_dense(
     cells = coords[:, 0]
     for axis, size in enumerate(grid, 1):
         cells = cells * size + coords[:, axis]
-    kept = real & _ranks.valid(coords, grid, implementation)
+    valid, zeros = _ranks.valid_and_zeros(coords, grid, features, count, implementation)
+    kept = real & valid
     report_duplicates(op, (real & ~kept).sum(), on_overflow)
     message = f"{{count}} rows of coords have a batch past batch_size={batch_size}"
     faults.warn_if(op, (inside(coords, grid) & ~real).sum(), on_overflow, message)
-    zeros, cells = jnp.zeros((count, features.shape[1]), features.dtype), jnp.where(kept, cells, -1)
+    cells = jnp.where(kept, cells, -1)
     dense = scatter.spread(
         zeros, features, cells, unique_indices=True, implementation=implementation
     )

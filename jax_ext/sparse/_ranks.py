@@ -67,6 +67,16 @@ def valid(coords: Array, shape: Ints, implementation: Implementation) -> Array:
     return _cells.validity(dict(coords=_in_3d(coords, shape)), **options)["valid"]
 
 
+def valid_and_zeros(
+    coords: Array, shape: Ints, features: Array, cells: int, implementation: Implementation
+) -> tuple[Array, Array]:
+    """`valid`, and zeros for `cells` rows of `features`."""
+    operands = dict(coords=_in_3d(coords, shape), like=jax.lax.stop_gradient(features))
+    options: dict[str, Any] = dict(shape=_grid_in_3d(shape), implementation=implementation)
+    found = _cells.validity(operands, cells=cells, **options)
+    return found["valid"], found["zeros"]
+
+
 def distinct(coords: Array, shape: Ints, capacity: int, implementation: Implementation) -> Arrays:
     """The cells of `coords` in ascending order: `out_coords`, `valid` and `dropped`."""
     grid = _grid_in_3d(shape)

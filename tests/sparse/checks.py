@@ -18,8 +18,9 @@ def use_strategy(monkeypatch, name):
 
 
 def check_conv(
-    layer, coords, inputs, outputs, dtype, precision=None, implementation="cuda", groups=1
+    layer, coords, inputs, outputs, dtype, precision=None, implementation="cuda", groups=1, copies=1
 ):
+    """With several `copies`, they run under `vmap`, and the last is checked."""
     rng, expected = np.random.default_rng(0), layer.oracle(coords)
     weights = *layer.kernel, inputs // groups, outputs
     shapes = (len(coords), inputs), weights, (len(expected.valid), outputs)
@@ -35,7 +36,11 @@ def check_conv(
         return oracles.public(kernel_map), out, pull(cotangent)
 
     with precision_of(dtype):
-        found = run(coords, features, weight, cotangent)
+        if copies > 1:
+            stacked = jax.vmap(lambda coords: run(coords, features, weight, cotangent))
+            found = jax.tree.map(lambda x: x[-1], stacked(np.stack([coords] * copies)))
+        else:
+            found = run(coords, features, weight, cotangent)
     gradients = oracles.conv_gradients(features, weight, expected, cotangent, groups)
     out = oracles.conv(features, weight, expected, groups=groups)
     wanted = oracles.public(expected), out, gradients

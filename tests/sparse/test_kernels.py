@@ -205,9 +205,16 @@ def test_grouped_conv(layer, inputs, outputs, groups, dtype, strategy, monkeypat
     check_conv(layer, coords, inputs, outputs, dtype, "highest", groups=groups)
 
 
-def test_keys_longer_than_64_bits():
+@pytest.mark.parametrize("layer", [SUBMANIFOLD, WIDE, DOWN, OVERFLOW, UP])
+def test_maps_of_so_many_rows_that_a_thread_takes_each(layer):
+    coords = oracles.random_coords(np.random.default_rng(1), 171, layer.shape)
+    check_conv(layer, coords, 2, 2, "float32", "highest", copies=900)
+
+
+@pytest.mark.parametrize("copies", [1, 500])
+def test_keys_longer_than_64_bits(copies):
     coords = np.random.default_rng(2).choice([0, 1, 2, 2**30, HUGE - 2, HUGE - 1, HUGE], (191, 4))
-    check_conv(VAST, coords.astype(np.int32), 8, 8, "float16")
+    check_conv(VAST, coords.astype(np.int32), 8, 8, "float16", copies=copies)
 
 
 def test_batches_past_those_whose_cells_can_be_numbered():
