@@ -82,7 +82,9 @@ def test_rows_beyond_small_blocks_and_the_resident_sort(name, width, options):
 
 
 @pytest.mark.hostile
-@pytest.mark.parametrize(("rows", "size"), [(21, 3), (2048, 9), (2049, 5), (20_011, 70_000)])
+@pytest.mark.parametrize(
+    ("rows", "size"), [(21, 3), (2048, 9), (2049, 5), (4096, 300), (20_011, 70_000)]
+)
 def test_the_sorts_of_few_keys_are_stable(rows, size):
     rng = np.random.default_rng(8)
     run = jax.jit(jax.vmap(lambda ids: scatter.plan(ids, size, **CUDA).order))

@@ -15,6 +15,8 @@ def use_strategy(monkeypatch, name):
     """Allows that group of kernels and those before it, in the programs compiled from now on."""
     groups = STRATEGIES[: STRATEGIES.index(name) + 1]
     monkeypatch.setattr("jax_ext.sparse._strategy.GROUPS", groups)
+    monkeypatch.delenv("JAX_EXT_WGMMA", raising=False)
+    return groups
 
 
 def check_conv(

@@ -73,7 +73,7 @@ def test_a_nan_stays_within_its_group(groups, implementation):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("groups", [1, 16, 64])
 def test_the_strategy_reaches_every_handler(groups, strategy, monkeypatch):
-    use_strategy(monkeypatch, strategy)
+    allowed = use_strategy(monkeypatch, strategy)
 
     def gradients(coords, *arrays):
         kernel_map = sparse.submanifold_map(coords, (4, 4), 3)
@@ -82,7 +82,7 @@ def test_the_strategy_reaches_every_handler(groups, strategy, monkeypatch):
 
     arrays = np.ones((9, 64), "f2"), np.ones((3, 3, 64 // groups, 64), "f2")
     text = cuda_text(gradients, np.zeros((9, 3), np.int32), *arrays)
-    assert set(re.findall(r'strategy = "[\w ]*?(\w+)"', text)) == {strategy}
+    assert set(re.findall(r'strategy = "([^"]*)"', text)) == {" ".join(allowed)}
     assert ("jax_ext_sparse_depthwise" in text) == (groups > 1)
 
 
