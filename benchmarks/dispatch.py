@@ -3,8 +3,8 @@
 Each op is timed outside `jit`, under `jit`, and in a jitted step that also carries 300 arrays, as a
 training step does. An effect in an op would make that step far slower than the one with no op.
 
-Outside `jit`, an op that checks its data must also wait for the device and read a count. The last
-line is the cost of that alone.
+Outside `jit`, an op that checks its data must also wait for the device. The last line is the cost
+of that alone.
 """
 
 import argparse
@@ -63,8 +63,8 @@ def main():
             eager, jitted, large = times(*workload)
             print(f"{name:22}{eager:10.0f}{jitted:10.0f}{large:12.0f}", flush=True)
     count, add_one = jnp.int32(0), jax.jit(lambda x: x + 1)
-    waited = wall_micros(lambda: int(add_one(count)), lambda _: None)
-    print(f"{'no op, and a read':22}{'':10}{waited:10.0f}")
+    waited = wall_micros(lambda: add_one(count).block_until_ready(), lambda _: None)
+    print(f"{'no op, and a wait':22}{'':10}{waited:10.0f}")
 
 
 if __name__ == "__main__":

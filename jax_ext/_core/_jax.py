@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax._src import checkify as _checkify
 from jax._src import source_info_util
+from jax._src.core import trace_state_clean
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import Primitive, get_opaque_trace_state, no_effects
 from jax.extend.mlir import lower_with_sharding_in_types
@@ -23,6 +24,7 @@ Tracer = jax.core.Tracer
 Zero = ad.Zero  # a tangent or cotangent that is known to be zero
 is_linear_operand = ad.is_undefined_primal  # in a transpose rule; its `aval` is its type
 current_trace = get_opaque_trace_state  # equal only within one transformation of one function
+is_eager = trace_state_clean  # outside every transformation
 lower_function = mlir.lower_fun
 constrain_sharding = lower_with_sharding_in_types
 parse_attribute = mlir.ir.Attribute.parse

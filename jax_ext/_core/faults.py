@@ -84,11 +84,17 @@ class _Collector:
         self.faults: list[_Fault] = []
         self.numbers: list[Array] = []
 
-    def deferred(self) -> Deferred | None:
+    def deferred(self, to_host: bool) -> Deferred | None:
+        """With `to_host`, the program itself writes the numbers to pinned memory.
+
+        Reading them from a GPU afterwards would take several times as long as the whole call.
+        """
         if not self.faults:
             return None
-        largest = [x.max(initial=0).astype(np.int32) for x in self.numbers]
-        return Deferred(jnp.stack(largest), tuple(self.faults))
+        numbers = jnp.stack([x.max(initial=0).astype(np.int32) for x in self.numbers])
+        if to_host:
+            numbers = jax.device_put(numbers, jax.memory.Space.Host)
+        return Deferred(numbers, tuple(self.faults))
 
 
 _collector: ContextVar[_Collector | None] = ContextVar("collector", default=None)

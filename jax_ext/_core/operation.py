@@ -16,6 +16,7 @@ from jax_ext._core import _jax, checks, faults
 from jax_ext._core.checks import INT32_MAX
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_Outcome = tuple[Any, faults.Deferred | None]
 
 _NUMBERS = (bool, int, float)
 _SIMPLE_OPTIONS = frozenset({*_NUMBERS, str, type(None)})
@@ -87,18 +88,18 @@ def operation(
             with _jax.standard_promotion(), checks.explaining_symbolic_shapes(op, arguments):
                 return body(**arguments)
 
-        def program(options: Any, operands: dict[str, Any]) -> tuple[Any, faults.Deferred | None]:
+        def program(options: Any, is_eager: bool, operands: dict[str, Any]) -> _Outcome:
             with faults.collecting() as collector:
                 result = run(operands | {name: value for name, value, _ in options})
-            return result, collector.deferred()
+            return result, collector.deferred(to_host=is_eager)
 
         program.__name__ = body.__name__
-        jitted = jax.jit(program, static_argnums=0)
+        jitted = jax.jit(program, static_argnums=(0, 1))
 
-        def run_jitted(arguments: dict[str, Any]) -> tuple[Any, faults.Deferred | None]:
+        def run_jitted(arguments: dict[str, Any]) -> _Outcome:
             operands = {name: _operand(x) for name, x in arguments.items() if name in arrays}
             options = [(name, *_option(x)) for name, x in arguments.items() if name not in arrays]
-            return jitted(tuple(options), operands)
+            return jitted(tuple(options), _jax.is_eager(), operands)
 
         @functools.wraps(body)
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -6,11 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
+from jax.sharding import AxisType, Mesh
+from jax.sharding import PartitionSpec as P
 
 import jax_ext
 from jax_ext import rays, scatter, sparse
-from jax_ext._core import checks
+from jax_ext._core import checks, faults
 from jax_ext._core.operation import operation
+
+
+@operation("x")
+def root(x):
+    faults.refuse_if(x < 0, "x is negative")
+    return jnp.sqrt(x)
 
 
 def test_every_public_op_is_an_operation():
@@ -69,3 +78,19 @@ def test_a_cached_program_reports_each_calls_own_faults():
 def test_ops_work_with_jit_disabled():
     with jax.disable_jit(), pytest.warns(RuntimeWarning, match="capacity=2 is needed"):
         assert sparse.from_dense(jnp.ones((1, 1, 1, 2, 1)), capacity=1)[2] == 1
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_faults_of_sharded_arguments_are_reported(axis_type):
+    mesh = Mesh(jax.devices("cpu")[:2], "x", axis_types=(axis_type,))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(np.float32([1, 2, 3, -4]), P("x"))
+        assert root(x * x).tolist() == [1, 2, 3, 4]
+        with pytest.raises(ValueError, match="x is negative"):
+            root(x)
+
+
+def test_a_fault_in_constants_under_jit_is_left_to_checkify():
+    program = lambda: root(np.float32([-1]))
+    assert "device_put" not in str(jax.make_jaxpr(program)())
+    assert "x is negative" in jax.jit(checkify.checkify(program))()[0].get()
