@@ -27,14 +27,13 @@ struct Samples {
         previous_t(tile.load_previous(in.ts)) {}
 };
 
-template <typename T, int Lead>
+template <typename T, Form F>
 __global__ void __launch_bounds__(kThreads, occupancy<T>(4))
     distortion_kernel(const __grid_constant__ Layout layout, Inputs<T> in, T* loss) {
   using V = Acc<T>;
-  assume_packed<Lead>(layout);
-  Tile tile(layout, false);
+  Tile tile(layout, false, F);
   Samples<T> s(tile, in);
-  const Lookahead<Lead> ahead(tile);
+  const Lookahead<F, kLead> ahead(tile);
   ahead.prefetch_samples(in.weights, in.deltas, in.ts);
   if (!tile.find_rays()) return;
   ahead.prefetch_rays();
@@ -47,15 +46,14 @@ __global__ void __launch_bounds__(kThreads, occupancy<T>(4))
 }
 
 // Gradients to deltas and ts are rarely wanted and cost registers, so they are `WithGeometry`.
-template <typename T, bool WithGeometry, int Lead = 0>
+template <typename T, bool WithGeometry, Form F = Form::kAny>
 __global__ void __launch_bounds__(kThreads, occupancy<T>(WithGeometry ? 2 : 4))
     distortion_backward_kernel(const __grid_constant__ Layout layout, Inputs<T> in, const T* d_loss,
                                T* d_weights, T* d_deltas, T* d_ts) {
   using V = Acc<T>;
-  assume_packed<Lead>(layout);
-  Tile tile(layout, true);
+  Tile tile(layout, true, F);
   Samples<T> s(tile, in);
-  const Lookahead<-Lead> ahead(tile);
+  const Lookahead<F, -kLead> ahead(tile);
   ahead.prefetch_samples(in.weights, in.deltas, in.ts);
   if (!tile.find_rays([&](int64_t ray) { prefetch_to_l1(d_loss + ray); })) return;
   ahead.prefetch_rays();
@@ -79,8 +77,8 @@ void distortion_loss(Call& call) {
   const Layout layout = plan_tiles(call, weights, {loss});
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    dispatch_lead<T, kLead>(layout, [&](auto lead) {
-      launch_tiles(distortion_kernel<T, lead>, layout, call.stream, Inputs<T>(call), loss.as<T>());
+    dispatch_form<T>(layout, 2 * kLead, [&](auto form) {
+      launch_tiles(distortion_kernel<T, form>, layout, call.stream, Inputs<T>(call), loss.as<T>());
     });
   });
 }
@@ -91,9 +89,9 @@ void distortion_loss_backward(Call& call) {
   const Layout layout = reuse_tiles(call, weights);
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    dispatch_lead<T, kLead>(layout, [&](auto lead) {
+    dispatch_form<T>(layout, 2 * kLead, [&](auto form) {
       launch_tiles(d_deltas || d_ts ? distortion_backward_kernel<T, true>
-                                    : distortion_backward_kernel<T, false, lead>,
+                                    : distortion_backward_kernel<T, false, form>,
                    layout, call.stream, Inputs<T>(call), call.input("d_loss").as<T>(),
                    call.output("d_weights").as<T>(), d_deltas.as<T>(), d_ts.as<T>());
     });

@@ -10,13 +10,13 @@ namespace jax_ext::rays {
 // In tiles: enough to cover the memory's latency, and little enough to stay in L2.
 constexpr int lead_for(int bytes_per_sample) { return (5 << 20) / (kStride * bytes_per_sample); }
 
-// Prefetches for the tile that is `Lead` after this block's. With a lead of 0 it does nothing.
-template <int Lead>
+// Prefetches for the tile that is `Lead` after this block's, in the packed form only.
+template <Form F, int Lead>
 class Lookahead {
  public:
   __device__ explicit Lookahead(const Tile& tile) : layout_(tile.layout), element_(tile.element) {
     index_ = tile.index + Lead;
-    active_ = Lead != 0 && threadIdx.x == 0 && is_whole(index_);
+    active_ = F == Form::kPacked && threadIdx.x == 0 && is_whole(index_);
     if (!active_) return;
     slot_ = layout_.boundaries(element_)[index_].slot;
     if (is_whole(index_ + Lead)) prefetch(layout_.boundaries(element_) + index_ + Lead);
@@ -54,26 +54,5 @@ class Lookahead {
   unsigned slot_ = 0;
   bool active_;
 };
-
-// A kernel with a lead calls this first, so that the compiler drops the code for other layouts.
-template <int Lead>
-__device__ void assume_packed(const Layout& layout) {
-  if constexpr (Lead != 0) {
-    __builtin_assume(layout.rays_per_tile == 0), __builtin_assume(layout.channel_groups == 1);
-    __builtin_assume(layout.starts != nullptr), __builtin_assume(layout.lookback != nullptr);
-  }
-}
-
-// Calls `fn(std::integral_constant<int, Lead>{})`, or the same with 0 where there is nothing to
-// gain. Dense rays have no chain of reads, and other dtypes are left out to spare compiling.
-template <typename T, int Lead, typename Fn>
-void dispatch_lead(const Layout& layout, Fn&& fn) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (layout.starts && layout.tiles > 2 * Lead) {
-      return fn(std::integral_constant<int, Lead>{});
-    }
-  }
-  fn(std::integral_constant<int, 0>{});
-}
 
 }  // namespace jax_ext::rays

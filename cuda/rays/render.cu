@@ -61,11 +61,11 @@ __device__ auto load_colors(const Tile& tile, const Inputs<T>& in) {
 template <typename T, bool Density>
 using Field = std::conditional_t<Density, Densities<Acc<T>>, Alphas<Acc<T>>>;
 
-template <typename T, bool Density>
+template <typename T, bool Density, Form F>
 __global__ void __launch_bounds__(kThreads, occupancy<T>(3))
     render_kernel(const __grid_constant__ Layout layout, Inputs<T> in, Results<T> out) {
   using V = Acc<T>;
-  Tile tile(layout, false);
+  Tile tile(layout, false, F);
   const Samples<T> s(tile, in);
   if (!tile.find_rays()) return;
   Field<T, Density> field(tile, s.field, s.deltas);
@@ -124,15 +124,14 @@ struct RayCotangents {
 
 // Gradients to deltas and ts, and the cotangent of the transmittance, cost registers and are seldom
 // needed in training. They are compiled only if `Full`.
-template <typename T, bool Density, bool Full, int Lead = 0>
+template <typename T, bool Density, bool Full, Form F = Form::kAny>
 __global__ void __launch_bounds__(kThreads, occupancy<T>(Full ? 1 : 2))
     render_backward_kernel(const __grid_constant__ Layout layout, Inputs<T> in, Results<const T> d,
                            Gradients<T> out) {
   using V = Acc<T>;
-  assume_packed<Lead>(layout);
-  Tile tile(layout, true);
+  Tile tile(layout, true, F);
   const Samples<T> s(tile, in);
-  const Lookahead<-Lead> ahead(tile);
+  const Lookahead<F, -kLead> ahead(tile);
   ahead.prefetch_samples(in.field, in.deltas, in.ts, d.weights);
   ahead.template prefetch_samples<kChannels>(in.colors);
   if (!tile.find_rays([&](int64_t ray) { RayCotangents<T>::prefetch(d, ray); })) return;
@@ -198,8 +197,11 @@ void render(Call& call) {
                             distortion.as<T>(),
                             call.output("weights").as<T>(),
                             call.output("transmittance").as<T>()};
-    launch_tiles(call.flag("density") ? render_kernel<T, true> : render_kernel<T, false>, layout,
-                 call.stream, Inputs<T>(call), out);
+    dispatch_form<T>(layout, 2 * kLead, [&](auto form) {
+      launch_tiles(
+          call.flag("density") ? render_kernel<T, true, form> : render_kernel<T, false, form>,
+          layout, call.stream, Inputs<T>(call), out);
+    });
   });
 }
 
@@ -216,9 +218,9 @@ void render_backward(Call& call) {
     const bool full = gradients.deltas || gradients.ts || d.transmittance;
     dispatch_bool(call.flag("density"), [&](auto density) {
       constexpr bool kDensity = decltype(density)::value;
-      dispatch_lead<T, kLead>(layout, [&](auto lead) {
+      dispatch_form<T>(layout, 2 * kLead, [&](auto form) {
         launch_tiles(full ? render_backward_kernel<T, kDensity, true>
-                          : render_backward_kernel<T, kDensity, false, lead>,
+                          : render_backward_kernel<T, kDensity, false, form>,
                      layout, call.stream, Inputs<T>(call), d, gradients);
       });
     });

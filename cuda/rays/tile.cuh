@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/intrinsics.cuh"
+#include "rays/forms.cuh"
 #include "rays/prepare.cuh"
 
 namespace jax_ext::rays {
@@ -41,15 +42,18 @@ class Tile {
  public:
   // A tile waits only for blocks of lower index (see tile_scan.cuh), so a kernel whose scans run
   // backwards takes its tiles `descending`.
-  __device__ Tile(const Layout& layout, bool descending) : layout(layout) {
-    if (__builtin_expect(layout.prepares_itself, 0)) prepare_together(layout);
+  __device__ Tile(const Layout& layout, bool descending, Form form = Form::kAny)
+      : layout(layout),
+        is_short_dense(form == Form::kAny ? layout.rays_per_tile : form == Form::kShortDense) {
+    if (form != Form::kShortDense && __builtin_expect(layout.prepares_itself, 0))
+      prepare_together(layout);
     unsigned job = descending ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    if (layout.channel_groups > 1) {
+    if (form == Form::kAny && layout.channel_groups > 1) {
       channel_group = job % layout.channel_groups, job /= layout.channel_groups;
     }
     int64_t begin;
     int length;
-    if (layout.rays_per_tile) {
+    if (is_short_dense) {
       first_ray = int64_t{job} * layout.rays_per_tile;
       slots_ = static_cast<int>(min(layout.batch - first_ray, int64_t{layout.rays_per_tile}));
       begin = first_ray * layout.samples;
@@ -81,7 +85,7 @@ class Tile {
     __shared__ unsigned ends[kThreads];  // a thread's heads, then its tails from bit 16
     __shared__ int entering[kWarps];     // the ray that runs into each warp, or -1
     __shared__ int rays[kWindow];        // set only at heads and tails
-    if (layout.rays_per_tile) return find_dense_rays(rays + threadIdx.x * kItems, on_ray);
+    if (is_short_dense) return find_dense_rays(rays + threadIdx.x * kItems, on_ray);
     ends[threadIdx.x] = 0;
     if (threadIdx.x < kWarps) entering[threadIdx.x] = -1;
     __syncthreads();
@@ -219,6 +223,7 @@ class Tile {
   __device__ bool is_cut() const { return tiles_before | tiles_after; }
 
   const Layout& layout;
+  const bool is_short_dense;  // so there is no plan, and no ray is cut
   int element = 0, index = 0, channel_group = 0;
   int64_t first_ray;
   int64_t window, first_sample;           // the samples that thread 0 and this thread start from

@@ -216,7 +216,7 @@ __device__ M incoming(const Tile& tile, M leaving, bool closed) {
         __syncthreads();
         if (open) from_warps = tile_carry.then(from_warps);
       }
-    } else if (P::kPostsForAll && warp == 0 && layout.lookback) {
+    } else if (P::kPostsForAll && warp == 0 && !tile.is_short_dense && layout.lookback) {
       wait_for_previous_kernel();
       post_nothing<P, M>(tile);
     }
