@@ -43,16 +43,20 @@ struct alignas(8) Step {
   uint8_t slabs;
   uint8_t slices;  // of 16 input channels
   bool ends_job;
-
-  // Only the lane that will arrive at the barrier reads, so that racecheck can see the order.
-  __device__ Step uniform() const {
-    uint2 words = lane_id() ? uint2{} : *reinterpret_cast<const uint2*>(this);
-    words = {wgmma::uniform(words.x), wgmma::uniform(words.y)};
-    Step step;
-    memcpy(&step, &words, sizeof step);
-    return step;
-  }
 };
+
+// A Visit or a Step from shared memory, for a whole warp. Only the lane that will arrive at the
+// barrier reads it, so that racecheck can see the order.
+template <typename Control>
+__device__ Control read_uniform(const Control& shared) {
+  using Words = Vec<uint32_t, sizeof(Control) / 4>;
+  Words words = lane_id() ? Words{} : reinterpret_cast<const Words&>(shared);
+#pragma unroll
+  for (int i = 0; i < sizeof(Control) / 4; ++i) words[i] = wgmma::uniform(words[i]);
+  Control control;
+  memcpy(&control, &words, sizeof control);
+  return control;
+}
 
 template <typename T_, int kColumns_, bool kIsDirect_ = false>
 struct Hopper {
@@ -217,11 +221,7 @@ class Gatherer {
     wait_for_previous_kernel();  // which packs the weights
     for (Visit visit = {}; visit.job >= 0;) {
       shared_.visit_ring.begin_emptying(visit_);
-      uint4 words =
-          lane_id() ? uint4{} : reinterpret_cast<const uint4&>(shared_.visits[visit_.slot]);
-      words = {wgmma::uniform(words.x), wgmma::uniform(words.y), wgmma::uniform(words.z),
-               wgmma::uniform(words.w)};
-      memcpy(&visit, &words, sizeof visit);
+      visit = read_uniform(shared_.visits[visit_.slot]);
       if (visit.slabs) note_sources();
       // A visit with no slabs makes one empty step.
       const int channels = visit.slabs ? problem_.sizes.in_channels : 0;
@@ -434,7 +434,7 @@ __device__ __forceinline__ void consume(typename Tile::Shared& shared, const Pro
     uint32_t with_source = 0;
     do {
       shared.stage_ring.begin_emptying(at);
-      step = shared.steps[at.slot].uniform();
+      step = read_uniform(shared.steps[at.slot]);
       if (step.job < 0) return;
       wgmma::publish_writes();
       const auto& stage = shared.stages[wgmma::uniform(at.slot)];
