@@ -39,7 +39,7 @@ void run_exactly(Call& call) {
 }
 
 void sparse_conv(Call& call) {
-  if (try_patch_conv(call) || try_thin_conv(call, false)) return;
+  if (try_im2col_conv(call) || try_patch_conv(call) || try_thin_conv(call, false)) return;
   dispatch_float(call.input("weight").dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     if constexpr (sizeof(T) >= 4) {

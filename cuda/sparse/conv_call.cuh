@@ -48,6 +48,7 @@ bool try_in_float32(Call& call, Fn fn) {
 
 // Each of these runs the call if it suits its kernel, and returns whether it did.
 bool try_thin_conv(Call& call, bool is_depthwise);  // thin.cu
+bool try_im2col_conv(Call& call);                   // conv_im2col.cu
 bool try_patch_conv(Call& call);                    // conv_patches.cu
 bool try_whole_rows_conv(Call& call);               // conv_rows_sm90a.cu
 bool try_wgmma_conv(Call& call);                    // conv_sm90a.cu

@@ -114,10 +114,12 @@ bool try_stem_conv(Call& call) {
   const int outputs = channels_of(call).second;
   if (features.dim(-1) * features.item_bytes() > kVectorBytes) return false;
   if (!aligned({features, call.output("out")})) return false;
+  const int64_t places = call.batch() * call.rows() * Route(call).rows;
+  const bool is_wide = outputs > 64 && places >= 1024 * kPlannedMultiprocessors;  // or SMs idle
   const auto run = [&](auto tag) {
     using T = typename decltype(tag)::type;
     if (outputs <= 32) return run_stem<T, 32, 5>(call);
-    outputs <= 64 ? run_stem<T, 64, 4>(call) : run_stem<T, 128, 3>(call);
+    is_wide ? run_stem<T, 128, 3>(call) : run_stem<T, 64, 4>(call);
   };
   features.dtype == DType::kF32 ? run(Tag<float>{}) : dispatch_half(features.dtype, run);
   return true;

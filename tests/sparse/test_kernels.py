@@ -11,7 +11,7 @@ from jax_ext import sparse
 from tests.sparse import oracles
 from tests.sparse.checks import STRATEGIES, check_conv, use_strategy
 from tests.sparse.oracles import Layer
-from tests.support import assert_close
+from tests.support import TOLERANCE, assert_close
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hostile]
 
@@ -137,14 +137,51 @@ def test_small_layers_in_one_launch(layer, rows, inputs, outputs, dtype):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "inputs", "outputs", "dtype"),
-    [((1, 5, 7), 3, 20, "float32"), ((1, 1, 3), 8, 50, "float16"), ((1, 3, 3), 5, 131, "bfloat16")],
+    ("kernel", "inputs", "outputs", "dtype", "copies"),
+    [
+        ((1, 5, 7), 3, 20, "float32", 1),
+        ((1, 1, 3), 8, 70, "float16", 1),
+        ((1, 3, 3), 5, 131, "bfloat16", 4),  # so many rows take the wide tile
+    ],
 )
-def test_first_layers_take_four_taps_in_a_step(kernel, inputs, outputs, dtype, monkeypatch):
+def test_first_layers_take_four_taps_in_a_step(kernel, inputs, outputs, dtype, copies, monkeypatch):
     use_strategy(monkeypatch, "fitted")
     coords = oracles.random_coords(np.random.default_rng(1), 36_000, ROW.shape)
     coords[-300:] = -1
-    check_conv(Layer("submanifold", ROW.shape, kernel), coords, inputs, outputs, dtype)
+    layer = Layer("submanifold", ROW.shape, kernel)
+    check_conv(layer, coords, inputs, outputs, dtype, copies=copies)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "inputs", "outputs", "dtype", "copies"),
+    [
+        ((3, 3, 3), 1, 330, "bfloat16", 1),
+        ((3, 3, 3), 3, 72, "float16", 1),
+        ((3, 3, 3), 4, 40, "bfloat16", 2),
+        ((3, 5, 5), 1, 131, "float32", 1),
+        ((3, 3, 3), 2, 68, "float32", 1),
+        ((7, 7, 7), 1, 65, "float16", 1),
+        ((3, 3, 3), 200, 2, "float16", 1),  # for the gradient of the features
+    ],
+)
+def test_few_channels_to_many(kernel, inputs, outputs, dtype, copies):
+    coords = oracles.random_coords(np.random.default_rng(1), 9001, ROW.shape)
+    coords[-100:] = -1
+    layer = Layer("submanifold", ROW.shape, kernel)
+    check_conv(layer, coords, inputs, outputs, dtype, copies=copies)
+
+
+def test_few_channels_to_many_with_a_weight_for_each_sample():
+    """So many places also give each warp several tiles, whose rows do not end on a sector."""
+    rng = np.random.default_rng(1)
+    coords = oracles.random_coords(rng, 26_000, ROW.shape)
+    features, weights = (
+        np.float16(rng.normal(size=s)) for s in [(26_000, 2), (2, 1, 1, 3, 2, 139)]
+    )
+    conv = lambda w: sparse.conv(features, w, ROW.ours(coords, "cuda"), implementation="cuda")
+    expected = ROW.oracle(coords)
+    wanted = np.stack([oracles.conv(features, weight, expected) for weight in weights])
+    assert_close(jax.jit(jax.vmap(conv))(weights), wanted, TOLERANCE["float16"])
 
 
 @pytest.mark.parametrize("strategy", ["fitted", "wgmma"])
