@@ -215,7 +215,8 @@ bool try_im2col_conv(Call& call) {
   // conv_stem.cu is faster on a narrow result, and conv_patches.cu on a small one.
   const int64_t groups = call.batch() * call.rows() * mask_groups(route.rows);
   const unsigned tiles = ceil_div(layer.outputs, kColumns);
-  if (layer.outputs <= 32 || groups * tiles < 4 * kPlannedMultiprocessors) return false;
+  if (layer.outputs <= (layer.inputs > 2 ? 64 : 32)) return false;
+  if (groups * tiles < 4 * kPlannedMultiprocessors) return false;
   // With few places, several warps gather the same patches so that the GPU is full.
   const int warp_tiles = ceil_div(tiles, ceil_div(12 * kPlannedMultiprocessors, groups));
   return try_in_float32(call, [&](auto tag) {

@@ -157,7 +157,7 @@ def test_first_layers_take_four_taps_in_a_step(kernel, inputs, outputs, dtype, c
     [
         ((3, 3, 3), 1, 330, "bfloat16", 1),
         ((3, 3, 3), 3, 72, "float16", 1),
-        ((3, 3, 3), 4, 40, "bfloat16", 2),
+        ((3, 3, 3), 4, 80, "bfloat16", 2),
         ((3, 5, 5), 1, 131, "float32", 1),
         ((3, 3, 3), 2, 68, "float32", 1),
         ((7, 7, 7), 1, 65, "float16", 1),
