@@ -192,17 +192,25 @@ def test_more_runs_of_places_than_multiprocessors(strategy, monkeypatch):
     check_conv(ROW, coords, 72, 136, "float16")
 
 
+def check_nan_weight(layer, rows, inputs, outputs):
+    coords = oracles.random_coords(np.random.default_rng(1), rows, layer.shape)
+    conv = jax.jit(lambda c, *x: sparse.conv(*x, layer.ours(c, "cuda"), implementation="cuda"))
+    weight = np.full((*layer.kernel, inputs, outputs), np.nan, "f2")
+    out = conv(coords, np.ones((rows, inputs), "f2"), weight)
+    wanted = np.where(layer.oracle(coords).valid[:, None], np.nan, np.zeros(outputs))
+    np.testing.assert_array_equal(out, wanted)
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(("layer", "rows"), [(THIN, 371), (SUBMANIFOLD, 371), (ROW, 36_000)])
 def test_padding_is_zero_under_a_nan_weight(layer, rows, strategy, monkeypatch):
     use_strategy(monkeypatch, strategy)
-    coords = oracles.random_coords(np.random.default_rng(1), rows, layer.shape)
-    conv = jax.jit(lambda c, *x: sparse.conv(*x, layer.ours(c, "cuda"), implementation="cuda"))
-    width = 9 if strategy == "patches" else 72
-    weight = np.full((*layer.kernel, width, 48), np.nan, "f2")
-    out = conv(coords, np.ones((rows, width), "f2"), weight)
-    wanted = np.where(layer.oracle(coords).valid[:, None], np.nan, np.zeros(48))
-    np.testing.assert_array_equal(out, wanted)
+    check_nan_weight(layer, rows, 9 if strategy == "patches" else 72, 48)
+
+
+@pytest.mark.parametrize("outputs", [72, 75])
+def test_padding_is_zero_under_a_nan_weight_from_few_channels_to_many(outputs):
+    check_nan_weight(ROW, 9001, 2, outputs)
 
 
 @pytest.mark.parametrize(("strategy", "groups"), [("fitted", 1), ("wgmma", 1), ("fitted", 72)])
@@ -310,31 +318,32 @@ def test_pools(layer, rows, channels):
 
 
 @pytest.mark.parametrize(
-    ("precision", "channels", "groups", "dtype"),
+    ("precision", "rows", "inputs", "outputs", "groups", "dtype"),
     [
-        (None, 4, 1, "float32"),
-        ("highest", 4, 1, "float32"),
-        (None, 4, 4, "float32"),
-        (None, 40, 1, "float32"),
-        (None, 72, 1, "float16"),
+        (None, 70, 4, 4, 1, "float32"),
+        ("highest", 70, 4, 4, 1, "float32"),
+        (None, 70, 4, 4, 4, "float32"),
+        (None, 70, 40, 40, 1, "float32"),
+        (None, 70, 72, 72, 1, "float16"),
+        (None, 9001, 3, 75, 1, "float16"),
     ],
 )
-def test_a_corrupt_table_reads_nothing_outside(precision, channels, groups, dtype):
-    coords = oracles.random_coords(np.random.default_rng(5), 70, SUBMANIFOLD.shape)
+def test_a_corrupt_table_reads_nothing_outside(precision, rows, inputs, outputs, groups, dtype):
+    coords = oracles.random_coords(np.random.default_rng(5), rows, SUBMANIFOLD.shape)
     kernel_map = SUBMANIFOLD.ours(coords, "cuda")
     route = kernel_map._route
-    table = np.random.default_rng(6).choice([70, HUGE, -2, -HUGE], route.table.shape)
+    table = np.random.default_rng(6).choice([rows, HUGE, -2, -HUGE], route.table.shape)
     masks = np.full(route.masks.shape, 2**32 - 1, np.uint32)
     route = route._replace(table=jnp.asarray(table, jnp.int32), masks=jnp.asarray(masks))
     corrupt = dataclasses.replace(kernel_map, _route=route)
 
-    def run(features, weight):
+    def run(features, weight, cotangent):
         options = dict(feature_group_count=groups, precision=precision, implementation="cuda")
         conv = lambda *x: sparse.conv(*x, corrupt, **options)
         out, pull = jax.vjp(conv, features, weight)
-        return out, *pull(features), sparse.max_pool(features, corrupt, implementation="cuda")
+        return out, *pull(cotangent), sparse.max_pool(features, corrupt, implementation="cuda")
 
-    shapes = (70, channels), (3, 3, 3, channels // groups, channels)
+    shapes = (rows, inputs), (3, 3, 3, inputs // groups, outputs), (rows, outputs)
     for result in jax.jit(run)(*(np.ones(shape, dtype) for shape in shapes)):
         assert not np.asarray(result).any()
 

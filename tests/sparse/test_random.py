@@ -54,6 +54,29 @@ def test_conv(kind, strategy, seed, monkeypatch):
         assert_paths_agree(run, draw, 2e-3 if tf32 else TOLERANCE[dtype], floor=1)
 
 
+def test_conv_from_few_channels_to_many(seed):
+    """With enough results for conv_im2col.cu, which leaves small layers to other kernels."""
+    rng, dtype = np.random.default_rng(seed), ("float16", "bfloat16", "float32")[seed % 3]
+    kernel = tuple(rng.choice([1, 3, 5], 3, p=[0.2, 0.6, 0.2]).tolist())
+    layer = oracles.Layer("submanifold", tuple(rng.integers(8, 30, 3).tolist()), kernel)
+    inputs, outputs = rng.integers(1, 3 if dtype == "float32" else 5), rng.integers(65, 400)
+    rows = rng.integers(1_100_000, 1_500_000) // outputs
+
+    def run(coords, features, weight, implementation):
+        precision = None if implementation == "cuda" else "highest"
+        options = dict(precision=precision, implementation=implementation)
+        return sparse.conv(features, weight, layer.ours(coords, implementation), **options)
+
+    def draw():
+        features, weight = (
+            normal(rng, dtype, rows, inputs),
+            normal(rng, dtype, *kernel, inputs, outputs),
+        )
+        return oracles.random_coords(rng, rows, layer.shape), features, weight
+
+    assert_paths_agree(run, draw, 2e-3 if dtype == "float32" else TOLERANCE[dtype], floor=1)
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_conv_under_vmap(strategy, seed, monkeypatch):
     use_strategy(monkeypatch, strategy)
