@@ -140,11 +140,17 @@ def _is_disturbed(row: Row) -> bool:
     return any("RedzoneAllocator" in name for name in row.get("kernels", ()))
 
 
+def _needs_second_timing(row: Row) -> bool:
+    """A stall behind the autotuner looks like a long call, and would make a cliff or hide one."""
+    times = (row.get(name) or 0 for name in ("gpu", "plain_gpu", "rounder_gpu"))
+    return row["verdict"] in ("cliff", "width") or max(times) >= LONG_MICROS
+
+
 def run(chosen: dict[str, Case], seconds: float, jobs: int) -> Iterator[list[Row]]:
     """Compiles and times in turns, since XLA tunes on the GPU while it compiles.
 
-    A long compilation is not waited for, and may disturb a timing. So a case that is too slow is
-    timed again in the next wave, and that verdict stands unless the autotuner shows in it.
+    A long compilation is not waited for, and may disturb a timing. So a doubtful case is timed
+    again in the next wave, and that verdict stands unless the autotuner shows in it.
     """
     deadline, waiting = time.monotonic() + seconds, iter(chosen.items())
     pool, compiling = futures.ThreadPoolExecutor(jobs), {}
@@ -164,7 +170,7 @@ def run(chosen: dict[str, Case], seconds: float, jobs: int) -> Iterator[list[Row
         settled = []
         for row in rows:
             is_final = doubted.pop(row["case"], None) and not _is_disturbed(row)
-            if is_final or row["verdict"] not in ("cliff", "width"):
+            if is_final or not _needs_second_timing(row):
                 settled.append(row)
             else:
                 doubted[row["case"]], compiling[row["case"]] = row, wave[row["case"]]

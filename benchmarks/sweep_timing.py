@@ -39,13 +39,14 @@ class Program:
         return 1e6 * (time.perf_counter() - start) / calls
 
     def time_by_wall(self, args: Sequence[Any]) -> None:
+        """Keeps the time from an earlier try if that was shorter."""
         micros = self.run(args, 1)  # also loads the kernels
         if micros < 50 * LONG_MICROS:
             micros = self.run(args, 1)
         if micros < LONG_MICROS:
             calls = min(_MOST_CALLS, 1 + int(_RUN_MICROS / micros))
             micros = min(self.run(args, calls) for _ in range(2))
-        self.wall = self.gpu = micros
+        self.wall = self.gpu = min(micros, self.wall or micros)
 
 
 @functools.cache

@@ -130,6 +130,17 @@ def test_one_disturbed_timing_makes_no_cliff(toys, monkeypatch):
     assert next(delays, None) is None
 
 
+@pytest.mark.parametrize("stalled_try", [0, 1])
+def test_one_stalled_timing_hides_no_cliff(stalled_try, toys, monkeypatch, tmp_path):
+    run, measure, tries = sweep_timing.Program.run, sweep.measure, []
+    stall = lambda: 100_000 * (len(tries) - 1 == stalled_try)
+    monkeypatch.setattr(sweep, "measure", lambda wave: tries.append(wave) or measure(wave))
+    monkeypatch.setattr(sweep_timing.Program, "run", lambda *args: run(*args) + stall())
+    assert sweep.main(["--match", "slow", "--json", str(tmp_path / "sweep.json")]) == 1
+    (row,) = json.loads((tmp_path / "sweep.json").read_text())["rows"]
+    assert (row["gpu"], row["plain_gpu"]) == (100, 10)
+
+
 def test_the_command(toys, tmp_path, capsys):
     file = str(tmp_path / "sweep.json")
     assert sweep.main(["--jobs", "1", "--json", file]) == 1
