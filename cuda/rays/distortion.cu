@@ -77,7 +77,7 @@ void distortion_loss(Call& call) {
   const Layout layout = plan_tiles(call, weights, {loss});
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    dispatch_form<T>(layout, 2 * kLead, [&](auto form) {
+    dispatch_form<T, kLead>(layout, [&](auto form) {
       launch_tiles(distortion_kernel<T, form>, layout, call.stream, Inputs<T>(call), loss.as<T>());
     });
   });
@@ -89,7 +89,7 @@ void distortion_loss_backward(Call& call) {
   const Layout layout = reuse_tiles(call, weights);
   dispatch_float(weights.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    dispatch_form<T>(layout, 2 * kLead, [&](auto form) {
+    dispatch_form<T, kLead>(layout, [&](auto form) {
       launch_tiles(d_deltas || d_ts ? distortion_backward_kernel<T, true>
                                     : distortion_backward_kernel<T, false, form>,
                    layout, call.stream, Inputs<T>(call), call.input("d_loss").as<T>(),

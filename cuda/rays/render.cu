@@ -197,7 +197,7 @@ void render(Call& call) {
                             distortion.as<T>(),
                             call.output("weights").as<T>(),
                             call.output("transmittance").as<T>()};
-    dispatch_form<T>(layout, 2 * kLead, [&](auto form) {
+    dispatch_form<T, kLead>(layout, [&](auto form) {
       launch_tiles(
           call.flag("density") ? render_kernel<T, true, form> : render_kernel<T, false, form>,
           layout, call.stream, Inputs<T>(call), out);
@@ -218,7 +218,7 @@ void render_backward(Call& call) {
     const bool full = gradients.deltas || gradients.ts || d.transmittance;
     dispatch_bool(call.flag("density"), [&](auto density) {
       constexpr bool kDensity = decltype(density)::value;
-      dispatch_form<T>(layout, 2 * kLead, [&](auto form) {
+      dispatch_form<T, kLead>(layout, [&](auto form) {
         launch_tiles(full ? render_backward_kernel<T, kDensity, true>
                           : render_backward_kernel<T, kDensity, false, form>,
                      layout, call.stream, Inputs<T>(call), d, gradients);

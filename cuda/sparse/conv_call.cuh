@@ -11,6 +11,17 @@ inline std::pair<int, int> channels_of(const Call& call) {
   return {call.input("features").dim(-1), call.output("out").dim(-1)};
 }
 
+// Over all the samples of a call.
+inline int64_t places_of(const Call& call) { return call.batch() * call.rows() * Route(call).rows; }
+inline int64_t groups_of(const Call& call) {
+  return call.batch() * call.rows() * mask_groups(Route(call).rows);
+}
+
+// Whether float32 operands must be multiplied in full, which rules out the tensor cores.
+inline bool forbids_tf32(const Call& call) {
+  return call.input("features").dtype == DType::kF32 && call.flag("exact");
+}
+
 // For the kernels that use no tensor cores.
 struct LayerSizes {
   int sources;  // rows of features in a sample

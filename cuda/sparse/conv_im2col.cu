@@ -211,9 +211,9 @@ bool try_im2col_conv(Call& call) {
   const int64_t row_bytes = int64_t{padded(layer.inputs)} * features.item_bytes();
   const unsigned chunks = mask_words(route.taps) * kMaskBits * row_bytes / kChunkBytes;
   if (row_bytes > kMostRowBytes || chunks > kMostChunks) return false;
-  if (features.dtype == DType::kF32 && call.flag("exact")) return false;
+  if (forbids_tf32(call)) return false;
   // conv_stem.cu is faster on a narrow result, and conv_patches.cu on a small one.
-  const int64_t groups = call.batch() * call.rows() * mask_groups(route.rows);
+  const int64_t groups = groups_of(call);
   const unsigned tiles = ceil_div(layer.outputs, kColumns);
   if (layer.outputs <= (layer.inputs > 2 ? 64 : 32)) return false;
   if (groups * tiles < 4 * kPlannedMultiprocessors) return false;

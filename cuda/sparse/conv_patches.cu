@@ -185,14 +185,12 @@ bool try_tile(Call& call, const LayerSizes& sizes, int64_t groups) {
 }  // namespace
 
 bool try_patch_conv(Call& call) {
-  const Tensor features = call.input("features");
   const LayerSizes sizes(call, call.output("out"));
-  if (!may_use(call, "patches")) return false;
-  if (features.dtype == DType::kF32 && call.flag("exact")) return false;
+  if (!may_use(call, "patches") || forbids_tf32(call)) return false;
   if (sizes.inputs >= 32 || sizes.outputs > 4096 || int64_t{sizes.sources} * sizes.inputs > INT_MAX)
     return false;
   if (sizes.inputs * sizes.outputs <= 4) return false;  // for thin.cu
-  const int64_t groups = call.batch() * call.rows() * mask_groups(Route(call).rows);
+  const int64_t groups = groups_of(call);
   const bool is_wide =
       sizes.outputs > 32 && groups * ceil_div(sizes.outputs, 64) >= kPlannedMultiprocessors;
   return is_wide ? try_tile<64>(call, sizes, groups) : try_tile<32>(call, sizes, groups);

@@ -185,8 +185,7 @@ bool try_whole_rows_conv(Call& call) {
   // A tile is square, so a layer that is far from that would mostly multiply zeros.
   if (wider > 128 || narrower <= (wider > 96 ? 64 : 32)) return false;
   if (!aligned({call.input("features")})) return false;
-  const int64_t places = call.batch() * call.rows() * call.input("table").dim(-1);
-  if (places < 2 * kPlannedMultiprocessors * kPlaces) return false;  // better split
+  if (places_of(call) < 2 * kPlannedMultiprocessors * kPlaces) return false;  // better split
   return wgmma::run_on_hopper(call, call.input("weight").dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     if (wider <= 48) return run_rows<WholeRows<T, 48, 6>>(call);

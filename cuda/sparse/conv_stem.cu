@@ -114,8 +114,8 @@ bool try_stem_conv(Call& call) {
   const int outputs = channels_of(call).second;
   if (features.dim(-1) * features.item_bytes() > kVectorBytes) return false;
   if (!aligned({features, call.output("out")})) return false;
-  const int64_t places = call.batch() * call.rows() * Route(call).rows;
-  const bool is_wide = outputs > 64 && places >= 1024 * kPlannedMultiprocessors;  // or SMs idle
+  // With fewer places, wide tiles would leave multiprocessors idle.
+  const bool is_wide = outputs > 64 && places_of(call) >= 1024 * kPlannedMultiprocessors;
   const auto run = [&](auto tag) {
     using T = typename decltype(tag)::type;
     if (outputs <= 32) return run_stem<T, 32, 5>(call);
