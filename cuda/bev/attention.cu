@@ -37,8 +37,10 @@ struct Pixels {
   }
 };
 
+// Without the bound of one block for each multiprocessor, nvcc saves registers by keeping only one
+// or two loads in flight.
 template <typename T, bool kPacked>
-__global__ void __launch_bounds__(kQueryThreads)
+__global__ void __launch_bounds__(kQueryThreads, 1)
     attend(const __grid_constant__ Sampling<Acc<T>> s, const T* value, T* out) {
   using A = Acc<T>;
   auto& pixels = *dynamic_shared<Exchange<Vec<int, 4>>>();
