@@ -87,7 +87,9 @@ def sampling(report, found):
 
 def losses(report, found):
     name, ours, (a, b) = "Chamfer with gradients", with_gradients(points.chamfer), found.pair
-    compare(report, f"{name}, 100k each", ours, a, b, plain_form=with_gradients(plain.chamfer))
+    # With one neighbour, XLA fuses the two-level form's reductions into one slow kernel.
+    form = with_gradients(partial(plain.chamfer, knn=plain.knn_brute))
+    compare(report, f"{name}, 100k each", ours, a, b, plain_form=form)
     compare(report, f"{name}, 100k each x10", ours, ten_times(a, 0.002), ten_times(b, 0.002))
     # As at the start of training, when a network's points lie in a clump far from their target.
     compare(report, f"{name}, from a clump", ours, a / 100, b)
