@@ -8,7 +8,7 @@ from jax import lax
 
 def _distances(query, columns):
     if len(query) > 3:
-        return ((query[:, None] - columns) ** 2).sum(0)
+        return ((query.reshape(-1, *[1] * (columns.ndim - 1)) - columns) ** 2).sum(0)
     return sum((x - column) ** 2 for x, column in zip(query, columns, strict=True))
 
 
@@ -42,8 +42,11 @@ def knn_two_level(queries, points, k, size=128):
     tiles = _tiles(points, size)
 
     def one(query):
-        chosen, _ = _least(_distances(query, tiles).min(1), min(k, tiles.shape[1]))
-        at, distances = _least(_distances(query, [x[chosen] for x in tiles]).ravel(), k)
+        first = _distances(query, tiles)
+        chosen, _ = _least(first.min(1), min(k, tiles.shape[1]))
+        # Wide features cost more to gather again than their distances do to store.
+        again = first[chosen] if len(query) > 3 else _distances(query, [x[chosen] for x in tiles])
+        at, distances = _least(again.ravel(), k)
         return chosen[at // size] * size + at % size, distances
 
     return _chunked(one, queries, 8192)

@@ -34,12 +34,12 @@ def pytorch3d(name, *arrays, **options):
     return {"pytorch3d": Torch(prepare, calls=2)}
 
 
-def compare(report, name, op, *arrays, plain_form=None, peers=None, **compiler_options):
-    """With a plain form, our own fallback is timed too."""
+def compare(report, name, op, *arrays, forms=(), peers=None, **compiler_options):
+    """With plain forms, our own fallback is timed too."""
     timed = lambda path: Jax(partial(op, implementation=path), *arrays)
-    own_form = Jax(plain_form, *arrays, **compiler_options)
-    others = plain_form and {"plain JAX": own_form, "fallback": timed("jnp")}
-    report.compare(name, timed(None), (others or {}) | (peers or {}))
+    forms = [Jax(form, *arrays, **compiler_options) for form in forms]
+    others = {"plain JAX": forms, "fallback": timed("jnp")} if forms else {}
+    report.compare(name, timed(None), others | (peers or {}))
 
 
 def mapped(op):
@@ -50,25 +50,26 @@ def neighbours(report, found):
     knn = among_itself(points.knn)
     # In jax 0.11.2, XLA's tuning of the two-level form's fusions does not end within minutes.
     untuned = dict(xla_gpu_experimental_enable_fusion_autotuner=False)
-    for name, cloud, over, form, options in [
-        ("knn, lidar", found.lidar, partial, plain.knn_two_level, untuned),
-        ("knn, 32 x 1,024", found.objects, mapped, plain.knn_brute, {}),
+    # Small tiles avoid XLA's top_k kernel, which is slow on many rows of 1,024.
+    small_tiles = partial(plain.knn_two_level, size=8)
+    for_objects = [mapped(among_itself(form)) for form in (plain.knn_brute, small_tiles)]
+    for name, cloud, ours, forms, options in [
+        ("knn, lidar", found.lidar, knn, [among_itself(plain.knn_two_level)], untuned),
+        ("knn, 32 x 1,024", found.objects, mapped(knn), for_objects, {}),
     ]:
         peers = pytorch3d("knn_points", cloud, cloud, K=K)
-        others = dict(plain_form=over(among_itself(form)), peers=peers, **options)
-        compare(report, name, over(knn), cloud, **others)
+        compare(report, name, ours, cloud, forms=forms, peers=peers, **options)
     compare(report, "knn, lidar x10", knn, ten_times(found.lidar, 0.02))
     for name, cloud in awkward(found.lidar).items():
         compare(report, f"knn, {name}", knn, cloud)
 
     features = np.random.default_rng(0).standard_normal((*found.objects.shape[:2], 64), np.float32)
-    brute = mapped(among_itself(plain.knn_brute))
-    compare(report, "knn, 32 x 1,024 x 64 features", mapped(knn), features, plain_form=brute)
+    compare(report, "knn, 32 x 1,024 x 64 features", mapped(knn), features, forms=for_objects)
 
     arrays, options = (found.scenes[:, :PICKS], found.scenes), dict(radius=RADIUS, k=SAMPLES)
     ours, form = (mapped(partial(x.ball_query, **options)) for x in (points, plain))
     peers = pytorch3d("ball_query", *arrays, radius=RADIUS, K=SAMPLES, return_nn=False)
-    compare(report, "ball query, 8 x 4,096 in 16,384", ours, *arrays, plain_form=form, peers=peers)
+    compare(report, "ball query, 8 x 4,096 in 16,384", ours, *arrays, forms=[form], peers=peers)
 
 
 def sampling(report, found):
@@ -78,18 +79,18 @@ def sampling(report, found):
     ]:
         ours, form = (over(partial(x.farthest_points, n=n)) for x in (points, plain))
         peers = pytorch3d("sample_farthest_points", cloud, K=n)
-        compare(report, name, ours, cloud, plain_form=form, peers=peers)
+        compare(report, name, ours, cloud, forms=[form], peers=peers)
 
     cells = np.int32((found.lidar - found.lidar.min(0)) / 0.05)
     order = partial(points.curve_order, bits=16)
-    compare(report, "Hilbert order, lidar", order, cells, plain_form=plain.hilbert_order)
+    compare(report, "Hilbert order, lidar", order, cells, forms=[plain.hilbert_order])
 
 
 def losses(report, found):
     name, ours, (a, b) = "Chamfer with gradients", with_gradients(points.chamfer), found.pair
     # With one neighbour, XLA fuses the two-level form's reductions into one slow kernel.
     form = with_gradients(partial(plain.chamfer, knn=plain.knn_brute))
-    compare(report, f"{name}, 100k each", ours, a, b, plain_form=form)
+    compare(report, f"{name}, 100k each", ours, a, b, forms=[form])
     compare(report, f"{name}, 100k each x10", ours, ten_times(a, 0.002), ten_times(b, 0.002))
     # As at the start of training, when a network's points lie in a clump far from their target.
     compare(report, f"{name}, from a clump", ours, a / 100, b)
