@@ -32,14 +32,18 @@ def _contest(ours, forms, inputs, **options):
     return Contest(ours, forms, inputs, differentiated=2)
 
 
+def _on_small_clouds(count):
+    return [partial(plain.knn_two_level, size=8)] if count <= 4096 else []
+
+
 def knn(layout, batch, queries, count, k):
-    forms = [plain.knn_brute, plain.knn_two_level]
+    forms = [plain.knn_brute, plain.knn_two_level, *_on_small_clouds(count)]
     return _contest(points.knn, forms, _pair(layout, batch, queries, count), k=k)
 
 
 def knn_features(batch, count, width, k):
     inputs = lambda: (noise(0, batch, count, width), noise(1, batch, count, width))
-    return _contest(points.knn, [plain.knn_brute], inputs, k=k)
+    return _contest(points.knn, [plain.knn_brute, *_on_small_clouds(count)], inputs, k=k)
 
 
 def ball_query(layout, batch, queries, count, k, radius):
