@@ -22,6 +22,8 @@ BARS = {  # workload: label
     "lift_splat with gradients, BEVDepth float32, from cells": "lift_splat with gradients",
     "deformable attention with gradients": "deformable attention with gradients",
     "knn, lidar": "knn",
+    "rotated IoU, 4,096 x 4,096": "rotated IoU",
+    "rotated IoU, 4,096 x 4,096, on one object": "the same, when every pair overlaps",
     "NMS, 4,096": "NMS",
     "subtract 7680x3840": "packed subtract",
     "blend 2 of 7680x3840": "multi-band blend",
@@ -33,9 +35,9 @@ def bars(contests: dict[str, Contest]) -> list[tuple[str, float, str]]:
     found = []
     for workload, label in BARS.items():
         if workload in contests:
-            factor, name, bound = over_fastest(contests[workload])
+            factor, name = over_fastest(contests[workload])
             stated = " (stated)" * contests[workload][name]["stated"]
-            found.append((label, factor, f"{'≥' * bound}{factor:.2f}x {name}{stated}"))
+            found.append((label, factor, f"{factor:.2f}x {name}{stated}"))
     return found
 
 
@@ -46,7 +48,7 @@ def draw(contests: dict[str, Contest], path: Path) -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 9})
     figure, axes = plt.subplots(figsize=(7.5, 0.8 + 0.24 * len(labels)), layout="constrained")
     for label, factor, caption in zip(labels, factors, captions, strict=True):
-        plain = "plain JAX" in caption
+        plain = "plain JAX" in caption or "fallback" in caption
         bar = axes.barh(label, factor - 1, left=1, color="darkgray" if plain else "tab:blue")
         axes.annotate(caption, (1, 0.5), (4, 0), bar[0], "offset points", va="center")
     axes.axvline(1, color="black", linewidth=0.7)
@@ -56,5 +58,5 @@ def draw(contests: dict[str, Contest], path: Path) -> None:
     axes.invert_yaxis()
     axes.margins(y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("Speed-up over the fastest alternative: a library (blue) or plain JAX (grey)")
+    axes.set_xlabel("Speed-up over the fastest alternative: a library (blue) or jnp code (grey)")
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -41,10 +41,10 @@ def contests(found: dict[str, dict[str, Any]]) -> dict[str, Contest]:
     return {workload: contest for workload, contest in merged.items() if OURS in contest}
 
 
-def over_fastest(contest: Contest) -> tuple[float, str, bool] | None:
-    """Our least speed-up, over whom, and whether it is a lower bound since the clocks differ."""
+def over_fastest(contest: Contest) -> tuple[float, str] | None:
+    """Our least speed-up, and over whom."""
     ours, found = timing_of(contest[OURS]), []
     for name, row in contest.items():
-        if name != OURS and (factor := speedup(ours, other := timing_of(row))):
-            found.append((factor, name, bool(other.gpu_micros and not ours.gpu_micros)))
+        if name != OURS and (factor := speedup(ours, timing_of(row))):
+            found.append((factor, name))
     return min(found, default=None)

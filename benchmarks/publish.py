@@ -39,7 +39,7 @@ def times(contests: dict[str, Contest]) -> str:
         floor, lead = contest[OURS].get("floor_micros"), figures.over_fastest(contest)
         cells = [_time(contest[OURS]), _number(floor) if floor else ""]
         cells += [_time(contest.get(name)) for name in others]
-        rows.append([f"`{workload}`", *cells, f"{'≥' * lead[2]}{lead[0]:.2f}" if lead else ""])
+        rows.append([f"`{workload}`", *cells, f"{lead[0]:.2f}" if lead else ""])
     head = ["Workload", OURS, "Floor", *others, "Speed-up"]
     used = [column for column in zip(head, *rows, strict=True) if any(column[1:])]
     head, *rows = map(list, zip(*used, strict=True))

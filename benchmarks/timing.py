@@ -32,13 +32,10 @@ class Timing:
 
 
 def speedup(ours: Timing, other: Timing) -> float | None:
-    """By the same clock, and by GPU time if both have one.
-
-    Our wall time may also be set against their GPU time, since that can only understate the result.
-    """
-    if other.gpu_micros:
-        return other.gpu_micros / ours.micros
-    return ours.wall_micros and other.wall_micros / ours.wall_micros
+    """By GPU time if both have one, or else by wall time. None if they share no clock."""
+    if ours.gpu_micros and other.gpu_micros:
+        return other.gpu_micros / ours.gpu_micros
+    return ours.wall_micros and other.wall_micros and other.wall_micros / ours.wall_micros
 
 
 def wall_micros(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:

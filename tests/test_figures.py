@@ -36,13 +36,13 @@ def test_the_chart_is_that_of_the_results():
 @pytest.mark.parametrize(
     ("ours", "other", "expected"),
     [
-        (dict(gpu_micros=2, wall_micros=4), dict(gpu_micros=6, wall_micros=40), (3, "x", False)),
-        (dict(gpu_micros=2, wall_micros=4), dict(wall_micros=2), (0.5, "x", False)),
-        (dict(wall_micros=4), dict(gpu_micros=6), (1.5, "x", True)),
+        (dict(gpu_micros=2, wall_micros=4), dict(gpu_micros=6, wall_micros=40), (3, "x")),
+        (dict(gpu_micros=2, wall_micros=4), dict(wall_micros=2), (0.5, "x")),
+        (dict(wall_micros=4), dict(gpu_micros=6), None),
         (dict(gpu_micros=2), dict(wall_micros=40), None),
     ],
 )
-def test_a_difference_of_clocks_never_favours_us(ours, other, expected):
+def test_both_sides_are_compared_by_the_same_clock(ours, other, expected):
     contest = figures.contests({"a": run((OURS, ours), ("x", other))})["w"]
     assert figures.over_fastest(contest) == expected
 
