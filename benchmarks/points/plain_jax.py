@@ -52,6 +52,11 @@ def knn_two_level(queries, points, k, size=128):
     return _chunked(one, queries, 8192)
 
 
+def knn_small_tiles(queries, points, k):
+    """For small clouds. It avoids XLA's top_k kernel, which is slow on many rows of 1,024."""
+    return knn_two_level(queries, points, k, size=8)
+
+
 def chamfer(a, b, knn=knn_two_level):
     """Only the matched pairs are differentiated."""
 

@@ -50,9 +50,7 @@ def neighbours(report, found):
     knn = among_itself(points.knn)
     # In jax 0.11.2, XLA's tuning of the two-level form's fusions does not end within minutes.
     untuned = dict(xla_gpu_experimental_enable_fusion_autotuner=False)
-    # Small tiles avoid XLA's top_k kernel, which is slow on many rows of 1,024.
-    small_tiles = partial(plain.knn_two_level, size=8)
-    for_objects = [mapped(among_itself(form)) for form in (plain.knn_brute, small_tiles)]
+    for_objects = [mapped(among_itself(form)) for form in (plain.knn_brute, plain.knn_small_tiles)]
     for name, cloud, ours, forms, options in [
         ("knn, lidar", found.lidar, knn, [among_itself(plain.knn_two_level)], untuned),
         ("knn, 32 x 1,024", found.objects, mapped(knn), for_objects, {}),

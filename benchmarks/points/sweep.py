@@ -33,7 +33,7 @@ def _contest(ours, forms, inputs, **options):
 
 
 def _on_small_clouds(count):
-    return [partial(plain.knn_two_level, size=8)] if count <= 4096 else []
+    return [plain.knn_small_tiles] if count <= 4096 else []
 
 
 def knn(layout, batch, queries, count, k):
